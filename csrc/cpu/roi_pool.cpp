@@ -1,0 +1,264 @@
+// roi_pool, 16 channels at a time.
+//
+// A window of the map is copied into a table whose cells hold those channels side by side, so that
+// one vector maximum serves them all. Where boxes overlap enough, the table is widened to hold the
+// maxima of 2^i x 2^j cells, and a bin of any size takes a few reads.
+#include <float.h>
+
+#include "roi_pool_plan.h"
+#include "vector.h"
+
+namespace {
+
+struct Call {
+  Threads threads;
+  Dtype dtype;
+  Geometry geometry;
+  const void* input;
+  int64_t image_stride, channel_stride, row_stride, column_stride;
+  void* output;
+  uint32_t* indices;  // null unless wanted
+};
+
+constexpr int64_t kTableBytes = 16 << 20, kStreamedBytes = 8 << 20;
+constexpr uint32_t kNoIndex = -1;
+using Indices = Vec<uint32_t, kLanes>;
+
+template <class R, bool Indexed>
+struct Cell {
+  Vec<R, kLanes> value;
+
+  INLINE static Cell filled(R value) { return {splat<kLanes>(value)}; }
+  INLINE void take_later(const Cell& other) { value = max(other.value, value); }
+  INLINE void take(const Cell& other) { take_later(other); }
+};
+
+template <class R>
+struct Cell<R, true> {
+  Vec<R, kLanes> value;
+  Indices index;
+
+  INLINE static Cell filled(R value) { return {splat<kLanes>(value), splat<kLanes>(kNoIndex)}; }
+  // The first maximum wins. `other` is known to come later in the map.
+  INLINE void take_later(const Cell& other) {
+    index = __builtin_convertvector(other.value > value, Vec<int32_t, kLanes>) != 0 ? other.index : index;
+    value = max(other.value, value);
+  }
+  // A loser's index becomes kNoIndex, the largest there is.
+  INLINE void take(const Cell& other) {
+    index = min(index | __builtin_convertvector(other.value > value, Indices),
+                other.index | __builtin_convertvector(value > other.value, Indices));
+    value = max(other.value, value);
+  }
+};
+
+// Each cell becomes the maximum of itself and the one `shift` further on.
+template <class C>
+void widen(const C* from, C* to, int64_t cells, int64_t shift) {
+  for (int64_t i = 0; i < cells - shift; ++i) {
+    C cell = from[i];
+    cell.take_later(from[i + shift]);
+    to[i] = cell;
+  }
+}
+
+// A count of 0 taps stands for the piece's own.
+template <int TapsY, int TapsX, class C>
+void pool_bins(const C* table, int64_t width, const Piece& piece, C* results) {
+  const Side y = piece.y, x = piece.x;
+  auto tap = [](Bin bin, int t, int taps, int step) INLINE_LAMBDA {
+    return t == taps - 1 ? bin.last : t == 0 ? bin.first : min(bin.first + t * step, bin.last);
+  };
+  int taps_y = TapsY ? TapsY : y.taps, taps_x = TapsX ? TapsX : x.taps, step_y = width << y.level, step_x = 1 << x.level;
+  for (int i = 0; i < y.count; ++i) {
+    Bin rows = y.bins[i];
+    for (int j = 0; j < x.count; ++j, ++results) {
+      Bin columns = x.bins[j];
+      if ((rows.first | columns.first) < 0) {
+        *results = C::filled(0);
+        continue;
+      }
+      auto row_maximum = [&](int t) INLINE_LAMBDA {
+        const C* row = table + tap(rows, t, taps_y, step_y);
+        C best = row[columns.first];
+        for (int u = 1; u < taps_x; ++u) best.take(row[tap(columns, u, taps_x, step_x)]);
+        return best;
+      };
+      C best = row_maximum(0);
+      for (int t = 1; t < taps_y; ++t) best.take_later(row_maximum(t));
+      *results = best;
+    }
+  }
+}
+
+template <class C>
+void pool_piece(const C* table, int64_t width, const Piece& piece, C* results) {
+  static constexpr decltype(&pool_bins<0, 0, C>) kernels[4][4] = {
+      {pool_bins<1, 1>, pool_bins<1, 2>, pool_bins<1, 3>, pool_bins<0, 0>},
+      {pool_bins<2, 1>, pool_bins<2, 2>, pool_bins<2, 3>, pool_bins<0, 0>},
+      {pool_bins<3, 1>, pool_bins<3, 2>, pool_bins<3, 3>, pool_bins<0, 0>},
+      {pool_bins<0, 1>, pool_bins<0, 2>, pool_bins<0, 3>, pool_bins<0, 0>}};
+  kernels[min(piece.y.taps, 4) - 1][min(piece.x.taps, 4) - 1](table, width, piece, results);
+}
+
+// From `bins` cells, `pitch` apart, to one row of bins per channel.
+template <class From, class To>
+void separate_channels(const From* cells, int64_t pitch, int64_t bins, int64_t lanes, To* to, int64_t plane) {
+  auto put = [](To* at, auto value) INLINE_LAMBDA {
+    if constexpr (kSame<From, To>) store_raw(at, value);
+    else store<sizeof value / sizeof(From)>(at, value);
+  };
+  int64_t whole = bins < 8 ? 0 : lanes / 8 * 8;
+  for (int64_t lane = 0; lane < whole; lane += 8)
+    for (int64_t next = 0; next < bins; next += 8) {
+      int64_t bin = min(next, bins - 8);
+      transpose([&](int i, int j) INLINE_LAMBDA { return load_raw<4>(cells + (bin + i) * pitch + lane + j); },
+                [&](int j, auto column) INLINE_LAMBDA { put(to + (lane + j) * plane + bin, column); });
+    }
+  for (int64_t lane = whole; lane < lanes; ++lane)
+    for (int64_t bin = 0; bin < bins; ++bin) put(to + lane * plane + bin, load_raw<1>(cells + bin * pitch + lane));
+}
+
+// One group of pieces, for one block of channels.
+template <class T, bool Indexed>
+struct Job {
+  using R = Real<T>;
+  using C = Cell<R, Indexed>;
+
+  const Call& call;
+  const Group& group;
+  int64_t channel, lanes;
+  bool streamed;
+  C *results, *stage;
+
+  // `table` has room for a second table at `second`.
+  void pool(C* table, C* second) const {
+    int64_t width = group.width(), loaded = group.top;
+    auto load_until = [&](int64_t bottom) {
+      for (; loaded < bottom; ++loaded) load_cells(loaded, group.left, width, table + (loaded - group.top) * width);
+    };
+    int level_x = 0, level_y = 0;
+    for (const Piece* piece = group.pieces; piece < group.pieces + group.count; ++piece) {
+      // Rows are loaded as late as possible, to be still in the cache when they are read.
+      load_until(piece->x.level || piece->y.level ? group.bottom : min<int64_t>(piece->y.end, group.bottom));
+      for (; level_x < piece->x.level; ++level_x, level_y = 0) widen(table, table, group.cells(), 1 << level_x);
+      for (; level_y < piece->y.level; ++level_y) widen(level_y ? second : table, second, group.cells(), width << level_y);
+      pool_piece(level_y ? second : table, width, *piece, results);
+      write(*piece);
+    }
+  }
+
+  // For a piece whose window no table would hold: each bin is read through `run`, a few cells at a time.
+  void pool_without_table(C* run) const {
+    constexpr int64_t kRun = 256;
+    const Piece& piece = *group.pieces;
+    C* best = results;
+    for (const Bin* rows = piece.y.bins; rows < piece.y.bins + piece.y.count; ++rows)
+      for (const Bin* columns = piece.x.bins; columns < piece.x.bins + piece.x.count; ++columns, ++best) {
+        bool empty = (rows->first | columns->first) < 0;
+        *best = C::filled(empty ? 0 : -FLT_MAX);
+        for (int64_t y = rows->first; !empty && y < rows->last; ++y)
+          for (int64_t x = columns->first; x < columns->last; x += kRun) {
+            int64_t count = min(kRun, columns->last - x);
+            load_cells(y, x, count, run);
+            for (int64_t i = 0; i < count; ++i) best->take_later(run[i]);
+          }
+      }
+    write(piece);
+  }
+
+ private:
+  void load_cells(int64_t y, int64_t x, int64_t count, C* cells) const {
+    const int64_t channel_stride = call.channel_stride, column_stride = call.column_stride, lanes = this->lanes;
+    const T* from = (const T*)call.input + group.pieces->image * call.image_stride + channel * channel_stride +
+                    y * call.row_stride + x * column_stride;
+    const uint32_t first_index = y * call.geometry.width + x;
+    // As in torchvision, only a value above -FLT_MAX can win: never NaN.
+    auto put = [=]<int N>(int64_t i, int64_t lane, Vec<R, N> value) INLINE_LAMBDA {
+      auto floor = splat<N>(R(-FLT_MAX));
+      store_raw((R*)&cells[i].value + lane, max(value, floor));
+      if constexpr (Indexed)
+        store_raw((uint32_t*)&cells[i].index + lane, uint32_t(first_index + i) | ~__builtin_convertvector(value > floor, Vec<uint32_t, N>));
+    };
+    if (channel_stride == 1 && lanes == kLanes) {
+      for (int64_t i = 0; i < count; ++i) put.template operator()<kLanes>(i, 0, load<kLanes>(from + i * column_stride));
+    } else if (column_stride == 1 && count >= 8) {
+      for (int64_t lane = 0; lane < kLanes; lane += 8) {
+        const T* rows[8];  // spare lanes repeat the last channel
+        for (int i = 0; i < 8; ++i) rows[i] = from + min(lane + i, lanes - 1) * channel_stride;
+        for (int64_t next = 0; next < count; next += 8) {
+          int64_t at = min(next, count - 8);
+          transpose([&](int i, int j) INLINE_LAMBDA { return load<4>(rows[i] + at + j); },
+                    [&](int j, auto column) INLINE_LAMBDA { put.template operator()<8>(at + j, lane, column); });
+        }
+      }
+    } else {
+      for (int64_t i = 0; i < count; ++i) {
+        Vec<R, kLanes> value;
+#pragma GCC unroll 16
+        for (int64_t lane = 0; lane < kLanes; ++lane)
+          value[lane] = load<1>(from + min(lane, lanes - 1) * channel_stride + i * column_stride)[0];
+        put.template operator()<kLanes>(i, 0, value);
+      }
+    }
+  }
+
+  void write(const Piece& piece) const {
+    const Geometry& g = call.geometry;
+    int64_t plane = g.pooled_height * g.pooled_width, bins = piece.y.count * g.pooled_width;
+    int64_t offset = (piece.box * g.channels + channel) * plane + piece.first_row * g.pooled_width;
+    auto write_field = [&]<class From, class To>(const From* cells, To* to) {
+      bool staged = streamed && bins == plane;
+      separate_channels(cells, sizeof(C) / sizeof(From), bins, lanes, staged ? (To*)stage : to, plane);
+      if (staged) stream_copy(to, stage, lanes * plane * sizeof(To));
+    };
+    write_field((const R*)&results->value, (T*)call.output + offset);
+    if constexpr (Indexed) write_field((const uint32_t*)&results->index, call.indices + offset);
+  }
+};
+
+// Threads write all over the output, so they would race to fault in, and each clear, the same pages.
+void fault_in(Threads threads, void* memory, int64_t bytes) {
+  prefer_huge_pages(memory, bytes);
+  threads.each(bytes / kHugePage, [=](int64_t page, int64_t) { ((volatile char*)memory)[page * kHugePage] = 0; });
+}
+
+template <class T, bool Indexed>
+int64_t roi_pool(const Call& call) {
+  using C = typename Job<T, Indexed>::C;
+  const Geometry& g = call.geometry;
+  int64_t blocks = ceil_div(g.channels, kLanes), outputs = g.boxes * g.channels * g.pooled_height * g.pooled_width;
+  if (!outputs) return kOk;
+  Threads threads = call.threads.for_work(g.boxes * g.channels * max(g.pooled_height * g.pooled_width, g.height * g.width / 256));
+  fault_in(threads, call.output, outputs * sizeof(T));
+  if (Indexed) fault_in(threads, call.indices, outputs * sizeof(uint32_t));
+
+  Plan plan(g, threads.count, kTableBytes / sizeof(C));
+  for (int64_t first = 0; first < plan.piece_count(); first += plan.pieces_per_round()) {
+    if (!plan.make<Real<T>>(first, min(plan.pieces_per_round(), plan.piece_count() - first))) return kOutOfMemory;
+    int64_t bins = plan.rows_per_piece * g.pooled_width, jobs = blocks * plan.group_count;
+    int64_t cells = 2 * bins + plan.table_cells * (1 + plan.has_second_table);
+    Array<C> scratch;
+    if (!scratch.allocate(min(threads.count, jobs) * cells)) return kOutOfMemory;
+    threads.each(jobs, [&](int64_t index, int64_t thread) {
+      int64_t channel = index / plan.group_count * kLanes;
+      C *results = scratch + thread * cells, *table = results + 2 * bins;
+      Job<T, Indexed> job{call, plan.groups[index % plan.group_count], channel, min(kLanes, g.channels - channel),
+                          outputs * int64_t(sizeof(T)) >= kStreamedBytes, results, results + bins};
+      if (plan.has_table(job.group)) job.pool(table, table + plan.table_cells);
+      else job.pool_without_table(table);
+      finish_streaming();
+    });
+  }
+  return kOk;
+}
+
+}  // namespace
+
+// With no channels, this only checks the boxes.
+EXPORT int64_t dml_roi_pool(const Call* call) {
+  return with_float_type(call->dtype, [&]<class T> {
+    if (int64_t bad = check_boxes<Real<T>>(call->geometry)) return bad;
+    return call->indices ? roi_pool<T, true>(*call) : roi_pool<T, false>(*call);
+  });
+}

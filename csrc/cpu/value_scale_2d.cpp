@@ -1,0 +1,65 @@
+// scale[c] * input + bias[c], rounded after each step as torch's `x * scale + bias` is.
+#include "vector.h"
+
+namespace {
+
+struct Call {
+  Threads threads;
+  Dtype dtype;
+  const void* input;
+  void* output;
+  int64_t outer, channels, inner;  // the input's shape, in memory order
+
+  // A scale and a bias for each channel follow the struct.
+  double scale(int64_t channel) const { return ((const double*)(this + 1))[channel]; }
+  double bias(int64_t channel) const { return scale(channels + channel); }
+};
+
+constexpr int64_t kJobElements = 16384;
+
+template <class In, class Out>
+int64_t scale_values(const Call& call) {
+  using R = Real<In>;
+  auto* input = (const In*)call.input;
+  auto* output = (Out*)call.output;
+  int64_t period = call.channels * call.inner, total = call.outer * period;
+  prefer_huge_pages(output, total * sizeof(Out));
+
+  // Where the channel changes too often to broadcast, its values are written out as a pattern.
+  bool patterned = call.inner < 64;
+  int64_t run = patterned ? period * ceil_div(min<int64_t>(1024, total), period) : call.inner;
+  Array<R> scales, biases;
+  if (patterned) {
+    if (!scales.allocate(run) || !biases.allocate(run)) return kOutOfMemory;
+    for (int64_t i = 0; i < period; ++i) scales[i] = call.scale(i / call.inner), biases[i] = call.bias(i / call.inner);
+    for (int64_t i = period; i < run; ++i) scales[i] = scales[i - period], biases[i] = biases[i - period];
+  }
+
+  call.threads.for_work(total / 4).each(ceil_div(total, kJobElements), [&](int64_t job, int64_t) {
+    for (int64_t at = job * kJobElements, end = min(at + kJobElements, total), count; at < end; at += count) {
+      count = min(run - at % run, end - at);
+      const In* from = input + at;
+      Out* to = output + at;
+      if (patterned) {
+        const R *scale = scales + at % run, *bias = biases + at % run;
+        for_vectors(to, count, [=]<int N>(int64_t i) INLINE_LAMBDA {
+          store<N>(to + i, load<N>(from + i) * load<N>(scale + i) + load<N>(bias + i));
+        });
+      } else {
+        int64_t channel = at / run % call.channels;
+        R scale = call.scale(channel), bias = call.bias(channel);
+        for_vectors(to, count, [=]<int N>(int64_t i) INLINE_LAMBDA {
+          store<N>(to + i, load<N>(from + i) * scale + bias);
+        });
+      }
+    }
+  });
+  return kOk;
+}
+
+}  // namespace
+
+EXPORT int64_t dml_value_scale_2d(const Call* call) {
+  if (call->dtype == kUint8) return scale_values<uint8_t, float>(*call);
+  return with_float_type(call->dtype, [&]<class T> { return scale_values<T, T>(*call); });
+}

@@ -1,0 +1,147 @@
+// Vectors for every instruction set. The compiler splits a wide one over the registers it has.
+#pragma once
+
+#ifdef __AVX2__
+#include <immintrin.h>
+#endif
+
+#include "support.h"
+
+template <class T, int N> struct VectorOf { typedef T type __attribute__((vector_size(N * sizeof(T)))); };
+template <class T, int N> using Vec = typename VectorOf<T, N>::type;
+
+using Half = _Float16;
+enum class BFloat16 : uint16_t {};
+
+template <class A, class B> constexpr bool kSame = false;
+template <class A> constexpr bool kSame<A, A> = true;
+
+// The type that a stored T is computed in.
+template <class T> struct RealOf { using type = float; };
+template <> struct RealOf<double> { using type = double; };
+template <class T> using Real = typename RealOf<T>::type;
+
+enum Dtype : int64_t { kFloat32, kFloat64, kFloat16, kBFloat16, kUint8 };
+
+// Calls body<T>() for the floating type that dtype names.
+int64_t with_float_type(Dtype dtype, auto body) {
+  switch (dtype) {
+    case kFloat64: return body.template operator()<double>();
+    case kFloat16: return body.template operator()<Half>();
+    case kBFloat16: return body.template operator()<BFloat16>();
+    default: return body.template operator()<float>();
+  }
+}
+
+int64_t with_type(Dtype dtype, auto body) {
+  return dtype == kUint8 ? body.template operator()<uint8_t>() : with_float_type(dtype, body);
+}
+
+template <int N, class T> INLINE Vec<T, N> splat(T value) { return value - Vec<T, N>{}; }
+
+template <int N, class T>
+INLINE Vec<T, N> load_raw(const T* from) {
+  Vec<T, N> value;
+  memcpy(&value, from, sizeof value);
+  return value;
+}
+
+INLINE void store_raw(void* to, auto value) { memcpy(to, &value, sizeof value); }
+
+template <int N, class T>
+INLINE Vec<Real<T>, N> load(const T* from) {
+  using Result = Vec<Real<T>, N>;
+  if constexpr (kSame<T, BFloat16>)
+    return (Result)(__builtin_convertvector(load_raw<N>((const uint16_t*)from), Vec<uint32_t, N>) << 16);
+  else if constexpr (kSame<T, uint8_t>)
+    return __builtin_convertvector(__builtin_convertvector(load_raw<N>(from), Vec<int32_t, N>), Result);
+  else
+    return __builtin_convertvector(load_raw<N>(from), Result);
+}
+
+// Rounds to the nearest T.
+template <int N, class T>
+INLINE void store(T* to, Vec<Real<T>, N> value) {
+  if constexpr (kSame<T, BFloat16>) {
+    auto bits = (Vec<uint32_t, N>)value;
+    bits = value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : splat<N>(0x7fc0u);
+    store_raw(to, __builtin_convertvector(bits, Vec<uint16_t, N>));
+  } else if constexpr (kSame<T, uint8_t>) {
+    store_raw(to, __builtin_convertvector(__builtin_convertvector(value + 0.5f, Vec<int32_t, N>), Vec<T, N>));
+  } else {
+    store_raw(to, __builtin_convertvector(value, Vec<T, N>));
+  }
+}
+
+// Covers [0, count) with calls of body<N>(i), each for N elements from i. Calls may overlap, and
+// most of them start where `output` is aligned.
+template <class T>
+INLINE void for_vectors(const T* output, int64_t count, auto body) {
+  if (count < 8) {
+    for (int64_t i = 0; i < count; ++i) body.template operator()<1>(i);
+    return;
+  }
+  int64_t i = -uintptr_t(output) / sizeof(T) % 8;
+  if (i) body.template operator()<8>(0);
+  for (; i + 32 <= count; i += 32) body.template operator()<32>(i);
+  for (; i < count; i += 8) body.template operator()<8>(min(i, count - 8));
+}
+
+template <class In, class Out>
+INLINE void convert(const In* from, Out* to, int64_t size) {
+  for_vectors(to, size, [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, load<N>(from + i)); });
+}
+
+// Transposes an 8x8 block. quad(i, j) gives columns j to j + 3 of row i; take(j, v) receives column j.
+INLINE void transpose(auto quad, auto take) {
+#pragma GCC unroll 2
+  for (int j = 0; j < 8; j += 4) {
+    auto rows = [&](int i) INLINE_LAMBDA {
+      return __builtin_shufflevector(quad(i, j), quad(i + 4, j), 0, 1, 2, 3, 4, 5, 6, 7);
+    };
+    auto a = rows(0), b = rows(1), c = rows(2), d = rows(3);
+    auto e = __builtin_shufflevector(a, b, 0, 8, 1, 9, 4, 12, 5, 13);
+    auto f = __builtin_shufflevector(a, b, 2, 10, 3, 11, 6, 14, 7, 15);
+    auto g = __builtin_shufflevector(c, d, 0, 8, 1, 9, 4, 12, 5, 13);
+    auto h = __builtin_shufflevector(c, d, 2, 10, 3, 11, 6, 14, 7, 15);
+    take(j, __builtin_shufflevector(e, g, 0, 1, 8, 9, 4, 5, 12, 13));
+    take(j + 1, __builtin_shufflevector(e, g, 2, 3, 10, 11, 6, 7, 14, 15));
+    take(j + 2, __builtin_shufflevector(f, h, 0, 1, 8, 9, 4, 5, 12, 13));
+    take(j + 3, __builtin_shufflevector(f, h, 2, 3, 10, 11, 6, 7, 14, 15));
+  }
+}
+
+// from[index]. A Reach of 8 or 16 promises that every index is below it and that so many elements
+// can be read, which allows a permute in place of eight loads.
+template <int Reach, class R>
+INLINE Vec<R, 8> lookup(const R* from, const int32_t* index) {
+#ifdef __AVX2__
+  if constexpr (Reach && kSame<R, float>) {
+    __m256i lanes = _mm256_loadu_si256((const __m256i*)index);
+    __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(from), lanes);
+    if constexpr (Reach == 8) return low;
+    __m256 high = _mm256_permutevar8x32_ps(_mm256_loadu_ps(from + 8), lanes);
+    return _mm256_blendv_ps(low, high, (__m256)_mm256_slli_epi32(lanes, 28));
+  }
+#endif
+  return Vec<R, 8>{from[index[0]], from[index[1]], from[index[2]], from[index[3]],
+                   from[index[4]], from[index[5]], from[index[6]], from[index[7]]};
+}
+
+// A copy that bypasses the cache, for outputs too large to stay in it. Follow with finish_streaming().
+INLINE void stream_copy(void* to, const void* from, int64_t bytes) {
+  int64_t done = 0;
+#ifdef __AVX2__
+  done = min<int64_t>(-uintptr_t(to) % 64, bytes);
+  if (done) memcpy(to, from, done);
+  for (int64_t end = bytes - (bytes - done) % 64; done < end; done += 32)
+    _mm256_stream_si256((__m256i*)((char*)to + done), _mm256_loadu_si256((const __m256i*)((const char*)from + done)));
+#endif
+  if (done < bytes) memcpy((char*)to + done, (const char*)from + done, bytes - done);
+}
+
+INLINE void finish_streaming() {
+#ifdef __AVX2__
+  _mm_sfence();
+#endif
+}

@@ -1,0 +1,65 @@
+"""Compiles the native libraries with Zig's C++ compiler, which pip fetches: no other is needed.
+
+They use neither Python's nor torch's ABI, so one wheel serves every version of both.
+`bdist_wheel --plat-name` with a key of TARGETS cross-compiles.
+"""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+TARGETS = {
+    "win_amd64": "x86_64-windows-gnu",
+    "manylinux2014_x86_64": "x86_64-linux-gnu.2.17",
+    "manylinux2014_aarch64": "aarch64-linux-gnu.2.17",
+}
+# Contraction is off because coordinates must round as torch's do.
+FLAGS = "-std=c++20 -O2 -s -shared -fvisibility=hidden -fno-exceptions -fno-rtti -ffp-contract=off -fno-strict-aliasing"
+KERNELS = sorted(path.as_posix() for path in Path("csrc/cpu").glob("*.cpp"))
+HEADERS = sorted(path.as_posix() for path in Path("csrc").rglob("*.h"))
+
+
+def library(name: str, sources: list[str], cpu: str = "baseline") -> Extension:
+    return Extension(f"torch_dml_ops.{name}", sources, depends=HEADERS, extra_compile_args=[f"-mcpu={cpu}"])
+
+
+class BuildLibraries(build_ext):
+    def finalize_options(self) -> None:
+        self.set_undefined_options("bdist_wheel", ("plat_name", "plat_name"))
+        self.platform = self.plat_name.replace("-", "_")
+        self.plat_name = None  # setuptools would look for a cross compiler of its own
+        if not self.platform.endswith(("x86_64", "amd64")):
+            self.distribution.ext_modules = [e for e in self.distribution.ext_modules if "avx" not in e.name]
+        super().finalize_options()
+
+    def get_ext_filename(self, fullname: str) -> str:
+        return str(Path(*fullname.split("."))) + (".dll" if self.platform.startswith("win") else ".so")
+
+    def build_extension(self, ext: Extension) -> None:
+        output = Path(self.get_ext_fullpath(ext.name))
+        output.parent.mkdir(parents=True, exist_ok=True)
+        target = ["-target", TARGETS[self.platform]] if self.platform in TARGETS else []
+        compiler = [sys.executable, "-m", "ziglang", "cc", *target, *FLAGS.split(), *ext.extra_compile_args]
+        subprocess.run([*compiler, *ext.sources, "-o", output], check=True)
+        for import_library in output.parent.glob("*.lib"):
+            import_library.unlink()
+
+
+class WheelForEveryPython(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", self.plat_name.replace("-", "_").replace(".", "_")
+
+
+setup(
+    ext_modules=[
+        library("_cpu.kernels-baseline", KERNELS),
+        library("_cpu.kernels-avx2", KERNELS, "baseline+avx2+f16c"),
+        library("_cpu.kernels-avx512", KERNELS, "x86_64_v4"),
+        library("_directml.carrier-native", ["csrc/directml/carrier.cpp"]),
+    ],
+    cmdclass={"build_ext": BuildLibraries, "bdist_wheel": WheelForEveryPython},
+)

@@ -1,0 +1,108 @@
+import ctypes
+import importlib
+import os
+import warnings
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from torch_dml_ops import _portable
+from torch_dml_ops._directml import route
+from torch_dml_ops._ops import resample, roi_pool, value_scale_2d
+
+settings.register_profile(
+    "seeded",
+    max_examples=int(os.environ.get("EXAMPLES", 150)),
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "directml: needs torch-directml and an adapter")
+    config.addinivalue_line("markers", "counters: needs the test device's traffic counters")
+    config.addinivalue_line("markers", "kernels: runs again for each instruction set, and under the sanitizers")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker in ("directml", "counters"):
+            if marker in item.fixturenames:
+                item.add_marker(marker)
+
+
+def unavailable(reason):
+    (pytest.fail if os.environ.get("REQUIRE_DIRECTML") else pytest.skip)(reason)
+
+
+@pytest.fixture(autouse=True)
+def fresh_state():
+    torch.manual_seed(0)
+    route._warned.clear()  # every trip through the CPU warns, and that warning is an error here
+
+
+@pytest.fixture(scope="session")
+def directml():
+    try:
+        torch_directml = importlib.import_module("torch_directml")
+    except ImportError as error:
+        unavailable(f"DirectML cannot run: {error}")
+    if not torch_directml.is_available():
+        unavailable("DirectML cannot run: there is no adapter")
+    return torch_directml.device()
+
+
+@pytest.fixture(params=["cpu", pytest.param("directml", marks=pytest.mark.directml)])
+def our_device(request):
+    """The devices with kernels of ours."""
+    return request.getfixturevalue("directml") if request.param == "directml" else torch.device("cpu")
+
+
+@pytest.fixture(
+    params=["cpu", pytest.param("directml", marks=pytest.mark.directml), "portable", *["cuda"] * torch.cuda.is_available()]
+)
+def device(request, monkeypatch):
+    """Those, and the route of every other device, which `portable` takes with CPU tensors."""
+    if request.param == "portable":
+        for module in (resample, roi_pool, value_scale_2d):
+            monkeypatch.setattr(module, "backend", lambda tensor: _portable)
+        return torch.device("cpu")
+    return request.getfixturevalue("directml") if request.param == "directml" else torch.device(request.param)
+
+
+@pytest.fixture
+def counters(directml):
+    """counters(f): what a second call of f costs, as a dict."""
+    if "SOFTGPU_HLSL" not in os.environ:
+        unavailable("only the Linux test device counts traffic")
+    read = ctypes.CDLL("libd3d12.so").softgpu_counter
+    read.restype = ctypes.c_uint64
+
+    def measure(function):
+        function()
+        torch.ones(1).to(directml).cpu()  # flushes
+        before = [read(i) for i in range(4)]
+        function()
+        names = "dispatches", "submissions", "uploaded", "read_back"
+        return {name: read(i) - before[i] for i, name in enumerate(names)}
+
+    return measure
+
+
+@pytest.fixture
+def deterministic():
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture
+def no_warnings():
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        yield

@@ -1,0 +1,72 @@
+"""Inputs and helpers that several test files share."""
+
+import subprocess
+import sys
+import textwrap
+from pathlib import Path
+
+import torch
+from hypothesis import strategies as st
+
+ROOT = Path(__file__).resolve().parent.parent
+ops = torch.ops.dml
+seeds = st.integers(0, 2**31)
+LAYOUTS = ["contiguous", "channels_last", "transposed", "sliced", "expanded"]
+layouts = st.sampled_from(LAYOUTS)
+
+
+def is_directml(device):
+    return device.type == "privateuseone"
+
+
+def float_dtypes(device):
+    everywhere = [torch.float32, torch.float16]
+    return everywhere if is_directml(device) else [*everywhere, torch.float64, torch.bfloat16]
+
+
+def wide(tensor):
+    """In the dtype that the oracle computes in."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def ramp(width, device="cpu"):
+    return torch.arange(float(width)).view(1, 1, 1, width).to(device)
+
+
+def random_values(shape, dtype, seed):
+    generator = torch.Generator().manual_seed(seed)
+    if dtype == torch.uint8:
+        return torch.randint(256, shape, generator=generator, dtype=dtype)
+    return torch.randn(shape, generator=generator, dtype=torch.float64).to(dtype)
+
+
+def laid_out(values, layout, device):
+    """(values on the device with other strides, the same values on the CPU). `expanded` repeats the first column."""
+    if not values.numel():
+        return values.to(device), values
+    if layout == "channels_last" and values.dim() >= 3:
+        return values.movedim(1, -1).contiguous().to(device).movedim(-1, 1), values
+    if layout == "transposed" and values.dim() >= 2:
+        return values.mT.contiguous().to(device).mT, values
+    if layout == "sliced":
+        return torch.stack([values.flip(0), values], -1).to(device)[..., 1], values
+    if layout == "expanded":
+        column = values[..., :1].contiguous()
+        return column.to(device).expand(values.shape), column.expand(values.shape).contiguous()
+    return values.to(device), values
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual.cpu(), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def assert_rounded(actual, expected, dtype, atol):
+    """`actual` is `expected` rounded to dtype, but for an error of `atol` before the rounding."""
+    assert actual.dtype == dtype
+    rtol, atol = (torch.finfo(dtype).eps, atol) if dtype.is_floating_point else (0, atol + 0.5)
+    torch.testing.assert_close(actual.cpu().double(), expected.double(), rtol=rtol, atol=atol)
+
+
+def run_python(*args, code=None, **options):
+    command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, args)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=900, stdin=subprocess.DEVNULL, **options)

@@ -1,0 +1,85 @@
+"""Runs operators and shaders on one adapter's tensors, and caches what it compiles."""
+
+import struct
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .bridge import Carrier, buffer_of
+from .device import BUFFERS, CONSTANTS, Dispatchable
+
+CACHED_OPERATORS = 512  # about 50 KB each
+SHADER_DTYPES = {torch.float32: 0, torch.float16: 1, torch.uint8: 2}  # as in csrc/shaders/common.hlsli
+
+_GROUP_SIZE, _GROUPS_PER_ROW = 64, 32768  # likewise
+_STEP = struct.Struct(f"PP4I{3 * BUFFERS}Q{CONSTANTS}I")  # `Step` in csrc/directml/carrier.cpp
+
+
+class Step(NamedTuple):
+    header: tuple[int, ...]  # pipeline, dispatchable, groups in x and y, inputs
+    tensors: Sequence[Tensor]  # contiguous
+    constants: Sequence[int] = ()
+
+    def pack(self) -> bytes:
+        buffers = [field for tensor in self.tensors for field in buffer_of(tensor)]
+        buffers += [0] * (3 * BUFFERS - len(buffers))
+        padding = [0] * (CONSTANTS - len(self.constants))
+        return _STEP.pack(*self.header, len(self.tensors), *buffers, *self.constants, *padding)
+
+
+def words(tensor: Tensor) -> int:
+    """A shader thread writes one 32-bit word, whatever the dtype."""
+    return (tensor.nbytes + 3) // 4
+
+
+class Adapter:
+    def __init__(self, device: torch.device) -> None:
+        self._carrier = Carrier(device)
+        self._device = self._carrier.device
+        self._operators: OrderedDict[Hashable, tuple[Dispatchable, Dispatchable] | None] = OrderedDict()
+        self._in_flight: list[tuple[Dispatchable, Dispatchable]] = []
+
+    def run(self, *steps: Step) -> None:
+        """Record the steps, at most one of them an operator: there is one set of descriptors to lend."""
+        self._carrier.ride([step.pack() for step in steps])
+
+    def shader(self, name: str, threads: int, tensors: Sequence[Tensor], constants: Sequence[int]) -> Step:
+        groups = -(-threads // _GROUP_SIZE)
+        grid = min(groups, _GROUPS_PER_ROW), -(-groups // _GROUPS_PER_ROW)
+        return Step((self._device.pipeline(name).address, 0, *grid, 0), tensors, constants)
+
+    def operator(self, describe: Callable[..., Any], args: tuple[Any, ...], *tensors: Tensor) -> Step | None:
+        """The operator of describe(*args) on these inputs and this output, or None if a shader must stand in."""
+        key = describe, args
+        if key not in self._operators:
+            self._make_room()
+            self._operators[key] = self._compile(describe(*args))
+        self._operators.move_to_end(key)
+        if not (entry := self._operators[key]):
+            return None
+        header = 0, entry[0].object.address, 0, 0, len(tensors) - 1
+        if size := entry[0].temporary_bytes:
+            tensors = (*tensors, tensors[0].new_empty((size + 3) // 4, dtype=torch.int32))
+        return Step(header, tensors)
+
+    def _compile(self, descriptor: Any) -> tuple[Dispatchable, Dispatchable] | None:
+        if descriptor is None:
+            return None
+        operator, initializer = entry = self._device.compile(descriptor)
+        too_many_descriptors = max(operator.descriptors, initializer.descriptors) > self._carrier.descriptors
+        if too_many_descriptors or operator.persistent_bytes or initializer.temporary_bytes:
+            return None
+        self._in_flight.append(entry)  # first, so that not even Ctrl-C can free what the GPU is about to use
+        self.run(Step((0, initializer.object.address, 0, 0, 0), ()))
+        return entry
+
+    def _make_room(self) -> None:
+        # The GPU may still be using an old operator. One wait pays for freeing half of them.
+        if len(self._operators) >= CACHED_OPERATORS:
+            self._carrier.wait()
+            self._in_flight.clear()
+            for _ in range(CACHED_OPERATORS // 2):
+                self._operators.popitem(last=False)

@@ -1,0 +1,96 @@
+"""ROI_POOLING does the pooling. One shader prepares its boxes, and another redoes those that it would get wrong."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .. import _cpu, _portable
+from . import descriptors
+from .adapter import SHADER_DTYPES, Adapter, words
+from .route import MOST_READS, Unsupported, or_through, output_like
+
+_PLAN_WORDS, _BOX_PITCH = 6, 6  # as in csrc/shaders/roi_pool.hlsli
+_ADDS_PER_DISPATCH = 2**16  # by one thread of the ordered backward
+
+
+def _describe(item_size: int, shape: tuple[int, ...], boxes: int, height: int, width: int) -> Any:
+    return descriptors.RoiPooling(
+        descriptors.tensor(item_size, shape),
+        descriptors.tensor(item_size, (1, 1, boxes, 5), _BOX_PITCH),
+        descriptors.tensor(item_size, (boxes, shape[1], height, width)),
+        1.0,
+        descriptors.Size2d(width, height),
+    )
+
+
+def _compiled_count(boxes: int) -> int:
+    """Rounded down to four significant bits, so that few counts need compiling. The shader pools the rest."""
+    dropped = max(boxes.bit_length() - 4, 0)
+    return boxes >> dropped << dropped
+
+
+@or_through(_cpu.roi_pool)
+def roi_pool(
+    adapter: Adapter, input: Tensor, rois: Tensor, scale: float, height: int, width: int, with_indices: bool
+) -> tuple[Tensor, Tensor | None]:
+    shape, boxes = input.shape, rois.shape[0]
+    if shape[2] * shape[3] > MOST_READS:
+        raise Unsupported("a plane of the input has more than 2^22 cells")
+    output = output_like(input, (boxes, shape[1], height, width), input.dtype)
+    indices = torch.empty_like(output, dtype=torch.int32) if with_indices else None
+    if not output.numel():
+        return output, indices
+
+    plan = output_like(input, (boxes, _PLAN_WORDS), torch.int32)
+    rounded = input.new_empty((boxes, _BOX_PITCH))
+    features = input.contiguous() if input.numel() else plan  # no bin of an empty map is read
+    pooling, described = None, _compiled_count(boxes)
+    if input.numel() and not with_indices:
+        pooling = adapter.operator(_describe, (input.itemsize, shape, described, height, width), features, rounded, output)
+    constants = (
+        *shape,
+        *(boxes, height, width, SHADER_DTYPES[input.dtype]),
+        *(int(np.float32(scale).view(np.uint32)), described if pooling else 0, with_indices),
+    )
+    adapter.run(
+        adapter.shader("roi_pool_plan", boxes, (rois.to(input.device), plan, rounded), constants),
+        *([pooling] if pooling else []),
+        adapter.shader("roi_pool", words(output), (features, output, plan, plan if indices is None else indices), constants),
+    )
+    return output, indices
+
+
+@or_through(_cpu.roi_pool_backward)
+def roi_pool_backward(adapter: Adapter, grad: Tensor, rois: Tensor, indices: Tensor, shape: tuple[int, ...]) -> Tensor:
+    sums = output_like(grad, shape, torch.float32)
+    if not sums.numel():
+        return grad.new_empty(shape)
+    sums.zero_()
+    if grad.numel():
+        boxes, channels, height, width = grad.shape
+        tensors = grad.contiguous(), sums, rois.to(grad.device), indices.contiguous()
+        constants = *shape, boxes, height, width, SHADER_DTYPES[grad.dtype], 0, 0, 0, 0
+        if torch.are_deterministic_algorithms_enabled():
+            adds = boxes * height * width
+            for first in range(0, adds, _ADDS_PER_DISPATCH):
+                span = first, min(first + _ADDS_PER_DISPATCH, adds)
+                adapter.run(adapter.shader("roi_pool_backward_ordered", channels, tensors, (*constants, *span)))
+        else:
+            adapter.run(adapter.shader("roi_pool_backward", grad.numel(), tensors, constants))
+    return sums.to(grad.dtype)
+
+
+@or_through(_portable.roi_pool_gather)
+def roi_pool_gather(adapter: Adapter, input: Tensor, rois: Tensor, indices: Tensor) -> Tensor:
+    output = output_like(input, indices.shape, input.dtype)
+    if not output.numel():
+        return output
+    if not input.numel():
+        return output.zero_()
+    boxes, _, height, width = indices.shape
+    tensors = input.contiguous(), output, rois.to(input.device), indices.contiguous()
+    constants = *input.shape, boxes, height, width, SHADER_DTYPES[input.dtype]
+    adapter.run(adapter.shader("roi_pool_gather", words(output), tensors, constants))
+    return output

@@ -1,0 +1,1 @@
+"""One file per operator: its schema, checks, fake kernel, derivatives, function and module."""

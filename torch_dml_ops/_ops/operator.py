@@ -1,0 +1,108 @@
+"""What all operators share: registration with the dispatcher, and the choice of a backend."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _cpu, _directml, _portable
+
+LIBRARY = torch.library.Library("dml", "DEF")
+FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
+FLOATS_AND_UINT8 = (*FLOATS, torch.uint8)
+
+_BELOW_AUTOGRAD = torch._C._after_autograd_keyset
+_OUR_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.PrivateUse1)
+
+
+def backend(tensor: Tensor) -> Any:
+    return _cpu if tensor.is_cpu else _directml if _directml.owns(tensor) else _portable
+
+
+def check_tensor(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"dml::{op}: {name} must have one of the dtypes {list(dtypes)}, not {tensor.dtype}")
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        raise TypeError(f"dml::{op}: {name} must be a dense tensor, not a sparse, nested or MKL-DNN one")
+
+
+def check_companion(op: str, name: str, tensor: Tensor, input: Tensor) -> None:
+    """Boxes, scales and biases may have any real dtype, and may stay on the CPU."""
+    check_tensor(op, name, tensor, (*FLOATS_AND_UINT8, torch.int64, torch.int32, torch.int16, torch.int8))
+    if not tensor.is_cpu and tensor.device != input.device:
+        raise ValueError(f"dml::{op}: {name} is on {tensor.device}, but must be on the CPU or on {input.device}")
+
+
+def _may_need_derivative(args: Sequence[Any]) -> bool:
+    if torch.is_grad_enabled():
+        for arg in args:
+            if isinstance(arg, Tensor) and arg.requires_grad:
+                return True
+    return forward_ad._current_level >= 0  # a tangent shows in no attribute
+
+
+class Operator(torch.autograd.Function):
+    """An operator. Subclasses give `schema`, `run`, `fake`, `setup_context` and `backward`.
+
+    Every one is linear in its first argument, which `jvp` relies on unless it is overridden.
+    """
+
+    schema: ClassVar[str]
+    op: ClassVar[Any]
+    run: ClassVar[Callable[..., Any]]
+    fake: ClassVar[Callable[..., Any]]
+
+    def __init_subclass__(cls) -> None:
+        name = LIBRARY.define(cls.schema, tags=(torch.Tag.pt2_compliant_tag,))
+        op = cls.op = getattr(torch.ops.dml, name).default
+        # The dispatcher drops trailing arguments that have their default values.
+        defaults = tuple(argument.default_value for argument in op._schema.arguments)
+
+        def differentiate(*args: Any) -> Any:
+            return cls.differentiate(*args, *defaults[len(args) :])
+
+        def on_autograd(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
+            if _may_need_derivative(args):
+                return differentiate(*args)
+            keys = keys & _BELOW_AUTOGRAD
+            if keys.highestPriorityTypeId() in _OUR_KEYS:  # nothing else to visit: skip the second dispatch
+                return cls.run(*args)
+            with torch._C._AutoDispatchBelowAutograd():
+                return op.redispatch(keys, *args)
+
+        LIBRARY.impl(name, cls.run, "CompositeExplicitAutograd")
+        LIBRARY.impl(name, on_autograd, "Autograd", with_keyset=True)
+        LIBRARY.impl(name, differentiate, "FuncTorchDynamicLayerFrontMode")
+        torch.library.register_fake(op, cls.fake, lib=LIBRARY)
+
+    @classmethod
+    def differentiate(cls, *args: Any) -> Any:
+        return cls.apply(*args)
+
+    @classmethod
+    def forward(cls, *args: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return cls.op(*args)
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Any) -> Any:
+        return cls.op(tangents[0], *ctx.saved_tensors, *ctx.constants)
+
+    @classmethod
+    def vmap(cls, info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Any, int]:
+        """One call where only the first argument is batched, and otherwise one for each sample."""
+        batched = [isinstance(dim, int) for dim in dims]
+        if not any(batched[1:]):
+            return cls.on_batch(args[0].movedim(dims[0], 0), *args[1:]), 0
+        columns = [a.unbind(d) if b else [a] * info.batch_size for a, d, b in zip(args, dims, batched, strict=True)]
+        results = [cls.op(*sample) for sample in zip(*columns, strict=True)]
+        if isinstance(results[0], Tensor):
+            return torch.stack(results), 0
+        return tuple(map(torch.stack, zip(*results, strict=True))), 0
+
+    @classmethod
+    def on_batch(cls, batch: Tensor, *args: Any) -> Any:
+        """The operator on each of batch[0], batch[1], ..., stacked."""
+        return cls.op(batch, *args)

@@ -1,0 +1,183 @@
+"""dml::resample, and its adjoint."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
+
+from .._layout import output_format
+from .._sampling import Axis, Coordinates, Rule, output_shape
+from .operator import FLOATS, FLOATS_AND_UINT8, LIBRARY, Operator, backend, check_tensor
+
+_LONGEST_AXIS = 2**24  # past it, float32 cannot name every cell
+_RULES = {(mode, each.name): Rule(mode == "linear", each) for mode in ("nearest", "linear") for each in Coordinates}
+
+
+def rule_of(mode: str, coordinates: str) -> Rule:
+    if rule := _RULES.get((mode, coordinates)):
+        return rule
+    if mode not in ("nearest", "linear"):
+        raise ValueError(f"dml::resample: mode must be 'nearest' or 'linear', not {mode!r}")
+    raise ValueError(f"dml::resample: coordinates must be one of {list(Coordinates.__members__)}, not {coordinates!r}")
+
+
+def axes_of(shape: Any, scales: list[float] | None, size: list[int] | None) -> tuple[Axis, ...]:
+    """The last axes of an input of this shape, which may be symbolic."""
+    if scales is not None and size is not None and len(scales) != len(size):
+        raise ValueError(f"dml::resample: scales covers {len(scales)} axes, but size covers {len(size)}")
+    count, most = len(scales or size or ()), min(len(shape), 4)
+    if not 1 <= count <= most:
+        raise ValueError(f"dml::resample: scales or size must cover the last 1 to {most} axes of input, not {count}")
+    axes = []
+    for i, dim in enumerate(range(len(shape) - count, len(shape))):
+        cells, scale = shape[dim], scales[i] if scales else 0.0
+        if scales and not 0 < scale < math.inf:
+            raise ValueError(f"dml::resample: the scale of axis {dim} must be positive and finite, not {scale}")
+        samples = size[i] if size else cells * int(scale) if scale.is_integer() else torch.sym_int(cells * scale)
+        # Comparing a symbolic size would put a guard on it; the real call checks it.
+        if isinstance(cells, int) and isinstance(samples, int):
+            if min(cells, samples) < 1 and (cells or samples):
+                raise ValueError(f"dml::resample: axis {dim} cannot be empty, but would go from {cells} to {samples}")
+            if max(cells, samples) > _LONGEST_AXIS:
+                raise ValueError(f"dml::resample: axis {dim} would go from {cells} to {samples}; the limit is 2^24")
+        axes.append(Axis(cells, samples, scale))
+    return tuple(axes)
+
+
+def _empty_output(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
+    shape = output_shape(input.shape, axes, adjoint)
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=output_format(input))
+
+
+class _Resample(Operator):
+    schema = (
+        'resample(Tensor input, float[]? scales=None, str mode="nearest", SymInt[]? size=None,'
+        ' str coordinates="half_pixel") -> Tensor'
+    )
+
+    @staticmethod
+    def plan(
+        input: Tensor,
+        scales: list[float] | None = None,
+        mode: str = "nearest",
+        size: list[int] | None = None,
+        coordinates: str = "half_pixel",
+    ) -> tuple[tuple[Axis, ...], Rule]:
+        check_tensor("resample", "input", input, FLOATS_AND_UINT8)
+        return axes_of(input.shape, scales, size), rule_of(mode, coordinates)
+
+    @staticmethod
+    def run(input: Tensor, *args: Any) -> Tensor:
+        return backend(input).resample(input, *_Resample.plan(input, *args), False)
+
+    @staticmethod
+    def fake(input: Tensor, *args: Any) -> Tensor:
+        return _empty_output(input, *_Resample.plan(input, *args), False)
+
+    @staticmethod
+    def setup_context(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
+        ctx.shape, ctx.constants = args[0].shape, args[1:]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        scales, mode, size, coordinates = ctx.constants
+        input_size = ctx.shape[-len(scales or size) :]
+        return _Adjoint.op(grads[0], scales, mode, input_size, coordinates), None, None, None, None
+
+
+class _Adjoint(Operator):
+    schema = "_resample_backward(Tensor grad, float[]? scales, str mode, SymInt[] input_size, str coordinates) -> Tensor"
+
+    @staticmethod
+    def plan(
+        grad: Tensor, scales: list[float] | None, mode: str, input_size: list[int], coordinates: str
+    ) -> tuple[tuple[Axis, ...], Rule]:
+        check_tensor("resample", "grad", grad, FLOATS)
+        reversed_axes = axes_of(grad.shape, scales, input_size)
+        return tuple(Axis(axis.samples, axis.cells, axis.scale) for axis in reversed_axes), rule_of(mode, coordinates)
+
+    @staticmethod
+    def run(grad: Tensor, *args: Any) -> Tensor:
+        return backend(grad).resample(grad, *_Adjoint.plan(grad, *args), True)
+
+    @staticmethod
+    def fake(grad: Tensor, *args: Any) -> Tensor:
+        return _empty_output(grad, *_Adjoint.plan(grad, *args), True)
+
+    setup_context = staticmethod(_Resample.setup_context)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
+        scales, mode, input_size, coordinates = ctx.constants
+        return _Resample.op(grads[0], scales, mode, ctx.shape[-len(input_size) :], coordinates), None, None, None, None
+
+
+def _autocast_to_float32(device_type: str) -> None:
+    key = getattr(torch._C.DispatchKey, f"Autocast{device_type.upper()}")
+
+    def kernel(input: Tensor, *args: Any) -> Tensor:
+        widen = input.device.type == device_type and input.dtype in (torch.float16, torch.bfloat16)
+        with torch._C._ExcludeDispatchKeyGuard(torch._C.DispatchKeySet(key)):
+            return _Resample.op(input.float() if widen else input, *args)
+
+    LIBRARY.impl("resample", kernel, key.name)
+
+
+# torch widens its resizes under autocast on these devices, and leaves them alone on the CPU.
+_autocast_to_float32("cuda")
+_autocast_to_float32("xpu")
+
+
+@torch.jit.script_if_tracing
+def _resample_to_traced_size(
+    input: Tensor, scales: list[float] | None, mode: str, size: Tensor, coordinates: str
+) -> Tensor:
+    sizes: list[int] = size.tolist()
+    return torch.ops.dml.resample(input, scales, mode, sizes, coordinates)
+
+
+def resample(
+    input: Tensor,
+    scales: list[float] | None = None,
+    mode: str = "nearest",
+    size: list[int] | None = None,
+    coordinates: str = "half_pixel",
+) -> Tensor:
+    """Resample the last axes of `input`, up to four, by `scales` or to `size`.
+
+    With both, `scales` places the samples and `size` crops them or repeats the edge. `mode` is
+    "nearest" or "linear"; `coordinates` is "half_pixel", "asymmetric" or "align_corners".
+    """
+    if has_torch_function_unary(input):
+        return handle_torch_function(resample, (input,), input, scales, mode, size, coordinates)
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a branch of exactly this form)
+        if torch.jit.is_tracing() and size and any(isinstance(side, Tensor) for side in size):
+            # A trace would bake in sizes that it computed, if they went to the operator as a list.
+            traced = torch.stack([torch.as_tensor(side) for side in size])
+            return _resample_to_traced_size(input, scales and list(map(float, scales)), mode, traced, coordinates)
+    return torch.ops.dml.resample(input, scales, mode, size, coordinates)
+
+
+class Resample(torch.nn.Module):
+    """`resample` as a module, with no state."""
+
+    def __init__(
+        self,
+        scales: list[float] | None = None,
+        mode: str = "nearest",
+        size: list[int] | None = None,
+        coordinates: str = "half_pixel",
+    ) -> None:
+        super().__init__()
+        self.scales = None if scales is None else [float(scale) for scale in scales]
+        self.mode = mode
+        self.size = None if size is None else list(size)
+        self.coordinates = coordinates
+
+    def forward(self, input: Tensor) -> Tensor:
+        return resample(input, self.scales, self.mode, self.size, self.coordinates)
+
+    def extra_repr(self) -> str:
+        return f"scales={self.scales}, mode={self.mode!r}, size={self.size}, coordinates={self.coordinates!r}"

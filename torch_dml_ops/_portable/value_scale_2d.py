@@ -1,0 +1,24 @@
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+
+from .._layout import compute_dtype, output_format, scaled_dtype
+
+
+@lru_cache(maxsize=256)
+def _upload(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.tensor(values, dtype=dtype, device="cpu").to(device)
+
+
+def beside(input: Tensor, values: Tensor | list[float]) -> Tensor:
+    """A scale or bias on the input's device, in the dtype of its sums. Values from the host are uploaded once."""
+    dtype = compute_dtype(input.dtype)
+    if not isinstance(values, Tensor):
+        return _upload(tuple(values), dtype, input.device)
+    return _upload(tuple(values.flatten().tolist()), dtype, input.device) if values.is_cpu else values.to(dtype)
+
+
+def value_scale_2d(input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float]) -> Tensor:
+    output = torch.addcmul(beside(input, bias).reshape(-1, 1, 1), input, beside(input, scale).reshape(-1, 1, 1))
+    return output.to(scaled_dtype(input.dtype)).contiguous(memory_format=output_format(input))
