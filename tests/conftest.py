@@ -1,5 +1,4 @@
 import ctypes
-import importlib
 import os
 import warnings
 
@@ -10,6 +9,13 @@ from hypothesis import HealthCheck, settings
 from torch_dml_ops import _portable
 from torch_dml_ops._directml import route
 from torch_dml_ops._ops import resample, roi_pool, value_scale_2d
+
+try:
+    import torch_directml  # now: autograd serves only the devices that it knew at its first backward
+
+    why_no_directml = None if torch_directml.is_available() else "there is no adapter"
+except ImportError as error:
+    why_no_directml = str(error)
 
 settings.register_profile(
     "seeded",
@@ -48,12 +54,8 @@ def fresh_state():
 
 @pytest.fixture(scope="session")
 def directml():
-    try:
-        torch_directml = importlib.import_module("torch_directml")
-    except ImportError as error:
-        unavailable(f"DirectML cannot run: {error}")
-    if not torch_directml.is_available():
-        unavailable("DirectML cannot run: there is no adapter")
+    if why_no_directml:
+        unavailable(f"DirectML cannot run: {why_no_directml}")
     return torch_directml.device()
 
 

@@ -8,6 +8,8 @@ from pathlib import Path
 import torch
 from hypothesis import strategies as st
 
+import torch_dml_ops as dml
+
 ROOT = Path(__file__).resolve().parent.parent
 ops = torch.ops.dml
 seeds = st.integers(0, 2**31)
@@ -70,3 +72,23 @@ def assert_rounded(actual, expected, dtype, atol):
 def run_python(*args, code=None, **options):
     command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=900, stdin=subprocess.DEVNULL, **options)
+
+
+class Detector(torch.nn.Module):
+    """Every public function and module, once."""
+
+    def __init__(self):
+        super().__init__()
+        self.scale = dml.ValueScale2d([1.0, 2.0, 3.0], [0.1, 0.2, 0.3], learnable=True)
+        self.enlarge = dml.Resample([2, 2], "linear")
+        self.pool = dml.RoIPool((2, 3), 0.5)
+
+    def forward(self, images, rois):
+        x = self.enlarge(self.scale(dml.normalize(images, [0.4, 0.5, 0.6], [0.2, 0.3, 0.4])))
+        x = dml.interpolate(x, images.shape[-2:], mode="bilinear", align_corners=True)
+        return self.pool(dml.value_scale_2d(x, 0.5, 1.0), rois)
+
+
+def detector_inputs(boxes=5, side=12):
+    corners = (torch.rand(boxes, 2, 2) * side * 2).sort(1).values.flatten(1)
+    return torch.rand(2, 3, side, side), torch.cat([torch.randint(2, (boxes, 1)), corners], 1)

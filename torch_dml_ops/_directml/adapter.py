@@ -42,6 +42,9 @@ class Adapter:
         self._operators: OrderedDict[Hashable, tuple[Dispatchable, Dispatchable] | None] = OrderedDict()
         self._in_flight: list[tuple[Dispatchable, Dispatchable]] = []
 
+    def __str__(self) -> str:
+        return f"on the GPU, in torch-directml's command list ({self._carrier.descriptors} descriptors to lend)"
+
     def run(self, *steps: Step) -> None:
         """Record the steps, at most one of them an operator: there is one set of descriptors to lend."""
         self._carrier.ride([step.pack() for step in steps])

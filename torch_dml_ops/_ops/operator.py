@@ -5,6 +5,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
 from .. import _cpu, _directml, _portable
@@ -12,6 +13,8 @@ from .. import _cpu, _directml, _portable
 LIBRARY = torch.library.Library("dml", "DEF")
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 FLOATS_AND_UINT8 = (*FLOATS, torch.uint8)
+# The torch.export-based ONNX exporter has no registry for other packages, but traces the Autograd kernel.
+ONNX_LOWERINGS: dict[str, Callable[..., Any]] = {}
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _OUR_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.PrivateUse1)
@@ -64,10 +67,13 @@ class Operator(torch.autograd.Function):
             return cls.differentiate(*args, *defaults[len(args) :])
 
         def on_autograd(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
+            keys = keys & _BELOW_AUTOGRAD
+            plain = keys.highestPriorityTypeId() in _OUR_KEYS
+            if not plain and name in ONNX_LOWERINGS and torch.onnx.is_in_onnx_export() and is_fake(args[0]):
+                return ONNX_LOWERINGS[name](*args)
             if _may_need_derivative(args):
                 return differentiate(*args)
-            keys = keys & _BELOW_AUTOGRAD
-            if keys.highestPriorityTypeId() in _OUR_KEYS:  # nothing else to visit: skip the second dispatch
+            if plain:  # nothing else to visit: skip the second dispatch
                 return cls.run(*args)
             with torch._C._AutoDispatchBelowAutograd():
                 return op.redispatch(keys, *args)

@@ -132,10 +132,16 @@ _autocast_to_float32("xpu")
 
 @torch.jit.script_if_tracing
 def _resample_to_traced_size(
-    input: Tensor, scales: list[float] | None, mode: str, size: Tensor, coordinates: str
+    input: Tensor, scales: list[float] | None, mode: str, size: list[Tensor], coordinates: str
 ) -> Tensor:
-    sizes: list[int] = size.tolist()
-    return torch.ops.dml.resample(input, scales, mode, sizes, coordinates)
+    # Spelled out, because the ONNX exporter cannot follow a list that a loop builds.
+    if len(size) == 1:
+        return torch.ops.dml.resample(input, scales, mode, [int(size[0])], coordinates)
+    if len(size) == 2:
+        return torch.ops.dml.resample(input, scales, mode, [int(size[0]), int(size[1])], coordinates)
+    if len(size) == 3:
+        return torch.ops.dml.resample(input, scales, mode, [int(size[0]), int(size[1]), int(size[2])], coordinates)
+    return torch.ops.dml.resample(input, scales, mode, [int(side) for side in size], coordinates)
 
 
 def resample(
@@ -155,7 +161,7 @@ def resample(
     if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a branch of exactly this form)
         if torch.jit.is_tracing() and size and any(isinstance(side, Tensor) for side in size):
             # A trace would bake in sizes that it computed, if they went to the operator as a list.
-            traced = torch.stack([torch.as_tensor(side) for side in size])
+            traced = [torch.as_tensor(side) for side in size]
             return _resample_to_traced_size(input, scales and list(map(float, scales)), mode, traced, coordinates)
     return torch.ops.dml.resample(input, scales, mode, size, coordinates)
 

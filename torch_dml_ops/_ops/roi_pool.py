@@ -1,21 +1,17 @@
 """dml::roi_pool, dml::roi_pool_with_indices, and the scatter and gather that are their derivatives."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.jit.annotations import BroadcastingList2
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .. import _portable
 from .._cpu.roi_pool import check_boxes
 from .._layout import compute_dtype
 from .operator import FLOATS, Operator, backend, check_companion, check_tensor
-
-if TYPE_CHECKING:
-    OutputSize = int | tuple[int, int] | list[int]
-else:
-    OutputSize = torch._jit_internal.BroadcastingList2[int]  # the same, to TorchScript
 
 _MOST_BINS = 2**16  # a side
 _MOST_CELLS = 2**31 - 1  # a plane: indices are int32
@@ -219,7 +215,7 @@ def _number_boxes(boxes: list[Tensor]) -> Tensor:
     return torch.cat(rows) if len(rows) > 0 else boxes[0].new_empty((0, 5))
 
 
-def roi_pool(input: Tensor, boxes: Tensor | list[Tensor], output_size: OutputSize, spatial_scale: float = 1.0) -> Tensor:
+def roi_pool(input: Tensor, boxes: Tensor | list[Tensor], output_size: BroadcastingList2[int], spatial_scale: float = 1.0) -> Tensor:
     """Max-pool each box of `input` [N, C, H, W] to `output_size`, as torchvision.ops.roi_pool does.
 
     `boxes` is a [K, 5] tensor of (batch index, x1, y1, x2, y2), or a list of one [L, 4] tensor per image.
@@ -237,7 +233,7 @@ def roi_pool(input: Tensor, boxes: Tensor | list[Tensor], output_size: OutputSiz
 class RoIPool(torch.nn.Module):
     """`roi_pool` as a module: a drop-in for torchvision.ops.RoIPool."""
 
-    def __init__(self, output_size: OutputSize, spatial_scale: float) -> None:
+    def __init__(self, output_size: BroadcastingList2[int], spatial_scale: float) -> None:
         super().__init__()
         self.output_size = output_size
         self.spatial_scale = spatial_scale

@@ -1,6 +1,6 @@
 """dml::value_scale_2d and dml::value_scale_2d_tensor."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -108,29 +108,31 @@ def _on_images(op: Any, batch: Tensor, *args: Any) -> Tensor:
     return op(batch.flatten(0, -4), *args).unflatten(0, batch.shape[:-3])
 
 
-def _from_eager(values: Any) -> Tensor | list[float]:
-    """From whatever eager callers bring: a number, a tuple, an array, a list of tensors."""
+def _numbers(values: Tensor | float | int | list[float]) -> list[float] | None:
+    """The values as a list, or None if they are tensors."""
     if isinstance(values, Tensor):
-        return values
-    if hasattr(values, "tolist"):
-        values = values.tolist()
-    if not isinstance(values, (list, tuple, range)):
-        return [float(values)]
-    if any(isinstance(value, Tensor) for value in values):
-        return torch.stack([torch.as_tensor(value).reshape(()) for value in values])
-    return [float(value) for value in values]
-
-
-def _numbers_or_tensor(values: Tensor | float | int | list[float]) -> Tensor | list[float]:
+        return None
     if not torch.jit.is_scripting():
-        return _from_eager(values)
-    if isinstance(values, Tensor):
-        return values
+        return _eager_numbers(values)
     return [float(values)] if isinstance(values, (int, float)) else values
 
 
-def _as_tensor(values: Tensor | list[float]) -> Tensor:
-    return values if isinstance(values, Tensor) else torch.tensor(values, dtype=torch.float64, device="cpu")
+def _eager_numbers(values: Any) -> list[float] | None:
+    """Eager callers also bring tuples, arrays and lists of tensors."""
+    values = values.tolist() if hasattr(values, "tolist") else values
+    values = values if isinstance(values, (list, tuple, range)) else [values]
+    return None if any(isinstance(value, Tensor) for value in values) else [float(value) for value in values]
+
+
+def _tensor(values: Tensor | float | int | list[float]) -> Tensor:
+    if isinstance(values, Tensor):
+        return values
+    numbers = _numbers(values)
+    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a branch of exactly this form)
+        if numbers is None:
+            return torch.stack([torch.as_tensor(value).reshape(()) for value in cast(list[Any], values)])
+    assert numbers is not None
+    return torch.tensor(numbers, dtype=torch.float64, device="cpu")
 
 
 def value_scale_2d(
@@ -142,10 +144,10 @@ def value_scale_2d(
     """
     if has_torch_function_variadic(input, scale, bias):
         return handle_torch_function(value_scale_2d, (input, scale, bias), input, scale, bias)
-    scales, biases = _numbers_or_tensor(scale), _numbers_or_tensor(bias)
-    if not isinstance(scales, Tensor) and not isinstance(biases, Tensor) and len(scales) == 1:
+    scales, biases = _numbers(scale), _numbers(bias)
+    if scales is not None and biases is not None and len(scales) == 1:
         return torch.ops.dml.value_scale_2d(input, scales[0], biases)
-    return torch.ops.dml.value_scale_2d_tensor(input, _as_tensor(scales), _as_tensor(biases))
+    return torch.ops.dml.value_scale_2d_tensor(input, _tensor(scale), _tensor(bias))
 
 
 def normalize(
@@ -154,30 +156,27 @@ def normalize(
     """`(input - mean[c]) / std[c]` in one pass. The arguments are as `value_scale_2d`'s."""
     if has_torch_function_variadic(input, mean, std):
         return handle_torch_function(normalize, (input, mean, std), input, mean, std)
-    means, stds = _numbers_or_tensor(mean), _numbers_or_tensor(std)
-    _check_count("mean", means, input)
-    _check_count("std", stds, input)
-    if not isinstance(stds, Tensor):
-        if 0.0 in stds:
-            raise ValueError(f"normalize: std cannot hold a zero, but is {stds}")
-        if not isinstance(means, Tensor):
-            count = max(len(means), len(stds))
-            biases = [-means[c % len(means)] / stds[c % len(stds)] for c in range(count)]
-            return value_scale_2d(input, [1 / value for value in stds], biases)
-    scale, shift = _as_tensor(stds), _as_tensor(means)
+    means, stds = _numbers(mean), _numbers(std)
+    if stds is not None and 0.0 in stds:
+        raise ValueError(f"normalize: std cannot hold a zero, but is {stds}")
+    if means is not None and stds is not None:
+        _check_counts(input, len(means), len(stds))
+        biases = [-means[c % len(means)] / stds[c % len(stds)] for c in range(max(len(means), len(stds)))]
+        return value_scale_2d(input, [1 / value for value in stds], biases)
     dtype = torch.float64 if input.dtype == torch.float64 else torch.float32
     # Flattened last: under inference_mode, torch-directml refuses a view of an ordinary tensor.
-    scale, shift = scale.to(dtype).reciprocal().flatten(), shift.to(dtype).neg().flatten()
+    scale, shift = _tensor(std).to(dtype).reciprocal().flatten(), _tensor(mean).to(dtype).neg().flatten()
+    _check_counts(input, shift.size(0), scale.size(0))
     device = shift.device if scale.is_cpu else scale.device
     return value_scale_2d(input, scale, shift.to(device) * scale.to(device))
 
 
-def _check_count(name: str, values: Tensor | list[float], input: Tensor) -> None:
-    if torch.jit.is_tracing() or input.dim() < 3:  # the operator checks these
+def _check_counts(input: Tensor, means: int, stds: int) -> None:
+    if torch.jit.is_tracing() or input.dim() < 3:  # left to the operator
         return
-    count = values.numel() if isinstance(values, Tensor) else len(values)
-    if count != 1 and count != input.size(-3):
-        raise ValueError(f"normalize: {name} has {count} values, but input has {input.size(-3)} channel(s)")
+    channels = input.size(-3)
+    if (means != 1 and means != channels) or (stds != 1 and stds != channels):
+        raise ValueError(f"normalize: mean has {means} value(s) and std {stds}, but input has {channels} channel(s)")
 
 
 class ValueScale2d(torch.nn.Module):
@@ -191,7 +190,7 @@ class ValueScale2d(torch.nn.Module):
     ) -> None:
         super().__init__()
         for name, values in (("scale", scale), ("bias", bias)):
-            tensor = torch.as_tensor(_from_eager(values)).detach().flatten().to(torch.get_default_dtype(), copy=True)
+            tensor = _tensor(values).detach().flatten().to(torch.get_default_dtype(), copy=True)
             if learnable:
                 self.register_parameter(name, torch.nn.Parameter(tensor))
             else:

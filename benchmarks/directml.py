@@ -1,0 +1,93 @@
+"""The DirectML kernels beside stock torch-directml, and what they cost the host."""
+
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+
+import torch
+import torch_directml
+from timing import bound, error_of, interleaved, table
+from torch import Tensor
+from workloads import MAIN, TRAINING, Resample, RoiPool, ValueScale, Workload
+
+from torch_dml_ops._directml import descriptors
+from torch_dml_ops._directml.route import adapter_or_reason
+
+DEVICE = torch_directml.device()
+MARKER = torch.zeros(1).to(DEVICE)
+
+
+def finished(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    """Reading a tensor back waits for all the work before it."""
+    return lambda: (call(), MARKER.cpu())[0]
+
+
+def on_device(work: Workload) -> tuple[Tensor, ...]:
+    return tuple(tensor.to(DEVICE) for tensor in work.inputs)
+
+
+def beside_stock(name: str, work: Workload) -> list[str]:
+    inputs, expected = on_device(work), bound(work, work.stock, work.inputs)()
+    calls = {"ours": bound(work, work.ours, inputs), "stock": bound(work, work.stock, inputs)}
+    errors = [error_of(call(), expected) for call in calls.values()]
+    if errors[0] > 5e-4:
+        raise SystemExit(f"{name}: our result is off by {errors[0]:.1e}")
+    times = interleaved({who: finished(call) for who, call in calls.items()}, rounds=3)
+    row = [name, *(f"{seconds * 1e3:.1f}" for seconds in times.values()), *(f"{error:.0e}" for error in errors)]
+    print(*row, sep="  ", flush=True)
+    return row
+
+
+def host_times() -> list[list[str]]:
+    works = {
+        "roi_pool": RoiPool((1, 8, 16, 16), 8, 16),
+        "resample": Resample((1, 3, 16, 16), (24, 24)),
+        "value_scale_2d": ValueScale((1, 3, 16, 16)),
+    }
+    x = on_device(works["resample"])[0]
+    calls = {"x + x": lambda: x + x, **{name: partial(work.ours, *on_device(work)) for name, work in works.items()}}
+    samples: dict[str, list[float]] = {name: [] for name in calls}
+    for _ in range(100):
+        for name, call in calls.items():
+            finished(call)()
+            start = time.perf_counter()
+            for _ in range(10):  # too few to fill a command list, so the device stays idle
+                call()
+            samples[name].append((time.perf_counter() - start) / 10)
+    times = {name: statistics.median(each) for name, each in samples.items()}
+    return [[name, f"{seconds * 1e6:.0f}", f"{seconds / times['x + x']:.2f}×"] for name, seconds in times.items()]
+
+
+def beside_the_descriptor() -> list[list[str]]:
+    work = MAIN["roi_pool/faster_rcnn"]
+    (x, rois), adapter = on_device(work), adapter_or_reason(DEVICE)
+
+    def describe() -> object:
+        shapes = work.shape, (1, 1, work.boxes, 5), (work.boxes, work.shape[1], 7, 7)
+        tensors = [descriptors.tensor(4, shape) for shape in shapes]
+        return descriptors.RoiPooling(*tensors, 1 / work.stride, descriptors.Size2d(7, 7))
+
+    def bare() -> Tensor:
+        output = x.new_empty((work.boxes, work.shape[1], 7, 7))
+        adapter.run(adapter.operator(describe, (), x, rois, output))
+        return output
+
+    ours, descriptor = interleaved({"ours": finished(partial(work.ours, x, rois)), "bare": finished(bare)}).values()
+    return [[f"{ours * 1e3:.1f}", f"{descriptor * 1e3:.1f}", f"{ours / descriptor:.2f}×"]]
+
+
+def sections(only: str) -> Iterator[str]:
+    warnings.filterwarnings("ignore", ".*not currently supported on the DML backend")
+    yield f"Adapter: {torch_directml.device_name(DEVICE.index).rstrip(chr(0))}."
+    if only in "Host time":
+        yield f"## Host time of a cached call\n\n{table(['Call', 'µs', 'Over `x + x`'], host_times())}"
+    if only in "Bare descriptor":
+        header = ["Ours, ms", "Bare ROI_POOLING, ms", "Ratio"]
+        yield f"## Cost of exactness on faster_rcnn\n\n{table(header, beside_the_descriptor())}"
+    works = {**MAIN, **{name: work for name, work in TRAINING.items() if "faster_rcnn" in name or "x2" in name}}
+    rows = [beside_stock(name, replace(work)) for name, work in works.items() if only in name]
+    header = ["Workload", "Ours, ms", "Stock, ms", "Our error", "Stock's error"]
+    yield f"## Beside stock torch-directml\n\nErrors are relative to the CPU's largest value.\n\n{table(header, rows)}"

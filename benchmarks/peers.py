@@ -1,0 +1,115 @@
+"""The same work in other libraries, each set up to be as fast as it can be.
+
+ONNX Runtime and OpenVINO recycle their output memory, so unlike torch they never pay for page faults.
+"""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from torch import Tensor
+from torchvision.transforms.v2.functional import normalize
+from timing import Candidates
+from workloads import Resample, RoiPool, ValueScale, Workload
+
+Node = tuple[str, list[str], str, dict[str, Any]]  # operator, inputs, output, attributes
+
+
+def onnx_runtime(nodes: list[Node], inputs: dict[str, Tensor], constants: dict[str, Any]) -> Callable[[], Any]:
+    import onnxruntime
+    from onnx import TensorProto, helper, numpy_helper
+
+    onnxruntime.disable_telemetry_events()
+    feed = {name: tensor.numpy() for name, tensor in inputs.items()}
+    graph = helper.make_graph(
+        [helper.make_node(op, sources, [output], **attributes) for op, sources, output, attributes in nodes],
+        "peer",
+        [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape) for n, a in feed.items()],
+        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+        [numpy_helper.from_array(array, name) for name, array in constants.items()],
+    )
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = torch.get_num_threads(), 1
+    options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    return lambda: session.run(None, feed)[0]
+
+
+def openvino(build: Callable[..., Any], *inputs: Tensor) -> Callable[[], Any]:
+    sys.modules.setdefault("openvino.tools.ovc", None)  # its converter would load a telemetry package
+    import openvino as ov
+
+    parameters = [ov.opset13.parameter(list(tensor.shape), np.float32) for tensor in inputs]
+    config = {
+        "INFERENCE_NUM_THREADS": torch.get_num_threads(),
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "ENABLE_CPU_PINNING": False,
+    }
+    model = ov.Model([build(ov.opset13, *parameters)], parameters)
+    request = ov.Core().compile_model(model, "CPU", config).create_infer_request()
+    for index, tensor in enumerate(inputs):
+        request.set_input_tensor(index, ov.Tensor(tensor.numpy(), shared_memory=True))
+    return lambda: request.infer(share_outputs=True)[0]
+
+
+def opencv(work: Resample) -> Callable[[], Any]:
+    import cv2
+
+    cv2.setNumThreads(torch.get_num_threads())
+    interpolation = cv2.INTER_NEAREST if work.mode == "nearest" else cv2.INTER_LINEAR
+    planes = work.inputs[0].flatten(0, 1).numpy()
+
+    def resize() -> np.ndarray:
+        output = np.empty((*work.shape[:2], *work.size), np.float32)
+        for source, target in zip(planes, output.reshape(-1, *work.size), strict=True):
+            cv2.resize(source, work.size[::-1], dst=target, interpolation=interpolation)
+        return output
+
+    return resize
+
+
+def roi_pool_peers(work: RoiPool) -> Candidates:
+    (x, rois), bins, scale = work.inputs, [work.bins] * 2, 1 / work.stride
+    node = "MaxRoiPool", ["x", "rois"], "y", {"pooled_shape": bins, "spatial_scale": scale}
+    return {
+        "ONNX Runtime": onnx_runtime([node], {"x": x, "rois": rois}, {}),
+        "OpenVINO": openvino(lambda ops, *inputs: ops.roi_pooling(*inputs, bins, scale, "max"), x, rois),
+    }
+
+
+def resample_peers(work: Resample) -> Candidates:
+    (x,), nearest = work.inputs, work.mode == "nearest"
+    rule = {"coordinate_transformation_mode": "asymmetric" if nearest else "half_pixel", "nearest_mode": "floor"}
+    node = "Resize", ["x", "", "", "sizes"], "y", {"mode": "nearest" if nearest else "linear", **rule}
+    size, axes, mode = np.array(work.size), np.array([2, 3]), "nearest" if nearest else "linear_onnx"
+    channels_last = x.contiguous(memory_format=torch.channels_last)
+    return {
+        "torch channels_last": lambda: work.stock(channels_last),
+        "ONNX Runtime": onnx_runtime([node], {"x": x}, {"sizes": np.array([*work.shape[:2], *work.size])}),
+        "OpenVINO": openvino(lambda ops, input: ops.interpolate(input, size, mode, "sizes", axes=axes, **rule), x),
+        "OpenCV": opencv(work),
+    }
+
+
+def value_scale_peers(work: ValueScale) -> Candidates:
+    (x, bias), scale = work.inputs, torch.tensor(work.scale)
+    mean, std, cast = [-value / work.scale for value in work.bias], [1 / work.scale] * 3, x.dtype == torch.uint8
+    nodes: list[Node] = [("Cast", ["x"], "f", {"to": 1})] if cast else []
+    nodes += [("Mul", ["f" if cast else "x", "scale"], "m", {}), ("Add", ["m", "bias"], "y", {})]
+    return {
+        "torch mul, add": lambda: x * work.scale + bias,
+        "torch addcmul": lambda: torch.addcmul(bias, x, scale),
+        "torchvision": lambda: normalize(x.float(), mean, std, inplace=cast),
+        "ONNX Runtime": onnx_runtime(nodes, {"x": x}, {"scale": scale.numpy(), "bias": bias.numpy()}),
+    }
+
+
+def other_libraries(work: Workload) -> Candidates:
+    if isinstance(work, RoiPool):
+        return roi_pool_peers(work)
+    return resample_peers(work) if isinstance(work, Resample) else value_scale_peers(work)

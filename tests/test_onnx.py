@@ -1,0 +1,78 @@
+import onnx
+import onnxruntime
+import pytest
+import torch
+from support import Detector, detector_inputs
+
+import torch_dml_ops as dml
+
+onnxruntime.disable_telemetry_events()
+# torch 2.4.1 has only a preview of the second exporter, which today's onnxscript no longer serves.
+EXPORTERS = ["torchscript", *["dynamo"] * hasattr(torch.onnx, "ops")]
+
+
+@pytest.fixture(params=EXPORTERS)
+def export(request, tmp_path):
+    """export(model, args, dynamic axes of each) gives the node types, and the model run by ONNX Runtime."""
+
+    def exported(model, args, dynamic=None):
+        names, path = [f"input{i}" for i in range(len(args))], str(tmp_path / "model.onnx")
+        dynamic = dynamic or [[]] * len(args)
+        if request.param == "dynamo":
+            options = {"dynamo": True, "dynamic_shapes": [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic]}
+        else:
+            options = {"dynamo": False, "dynamic_axes": dict(zip(names, dynamic, strict=True))}
+        torch.onnx.export(model.eval(), args, path, input_names=names, **options)
+        nodes = onnx.load(path).graph.node
+        assert not any(node.domain for node in nodes)
+        session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
+
+        def run(*args):
+            return list(map(torch.from_numpy, session.run(None, {n: a.numpy() for n, a in zip(names, args, strict=True)})))
+
+        return {node.op_type for node in nodes}, run
+
+    return exported
+
+
+class Calls(torch.nn.Module):
+    def __init__(self, *calls):
+        super().__init__()
+        self.calls = calls
+
+    def forward(self, x):
+        return tuple(call(x) for call in self.calls)
+
+
+@pytest.mark.parametrize("image_axes", [[], [2, 3]])
+def test_detector(export, image_axes):
+    model = Detector()
+    types, run = export(model, detector_inputs(), [image_axes, [0]])
+    assert types >= {"MaxRoiPool", "Resize", "Mul", "Add"}
+    for boxes in (1, 5, 40):
+        args = detector_inputs(boxes, 17 if image_axes else 12)
+        torch.testing.assert_close(run(*args)[0], model(*args), rtol=1e-5, atol=1e-5)
+
+
+def test_linear_to_one_sample(export):
+    x = torch.tensor([[[[0.0, 2, 4, 6]]]])
+    types, run = export(dml.Resample(size=[1], mode="linear"), (x,))
+    assert "Resize" in types
+    assert run(x)[0].item() == 3
+
+
+@pytest.mark.parametrize("coordinates", ["half_pixel", "asymmetric", "align_corners"])
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+def test_resample_even_where_resize_would_differ(export, mode, coordinates):
+    forms = [(None, [side, side + 21]) for side in (1, 14, 41, 46, 82)]
+    forms += [([2, 2 / 49], None), ([1.01, 1.7], None), ([1, 2, 0.7, 2], None), ([2, 2], [20, 120])]
+    model = Calls(*(dml.Resample(scales, mode, size, coordinates) for scales, size in forms))
+    x = torch.rand(2, 3, 14, 49)
+    torch.testing.assert_close(export(model, (x,))[1](x), list(model(x)), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16])
+def test_other_dtypes(export, dtype):
+    model = Calls(dml.Resample([2, 2], "linear"), dml.Resample([2, 2]), lambda x: dml.value_scale_2d(x, 0.5, 1))
+    x = torch.randint(256, (1, 3, 4, 4)).to(dtype)
+    torch.testing.assert_close(export(model, (x,))[1](x), list(model(x)))

@@ -1,0 +1,120 @@
+import pytest
+import torch
+import torch.nn.functional as F
+import torchvision
+from support import assert_equal, detector_inputs, run_python
+from torchvision.models.detection import FasterRCNN
+from torchvision.models.detection.rpn import AnchorGenerator
+from torchvision.models.detection.transform import GeneralizedRCNNTransform
+from torchvision.ops import RoIPool  # bound before patch(), as detectron2 does
+
+import torch_dml_ops as dml
+
+
+def value_and_gradient(call, x):
+    leaf = x.detach().requires_grad_()
+    output = call(leaf)
+    return output.detach().cpu(), torch.autograd.grad(output, leaf, output.detach())[0].cpu()
+
+
+def operators_called(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        call()
+    return {event.name for event in profile.events() if event.name.startswith("dml::")}
+
+
+def pool_on_the_cpu():
+    x, rois = detector_inputs()
+    return value_and_gradient(lambda x: RoIPool(3, 0.5)(x, rois), x)
+
+
+def test_roi_pool(our_device):
+    x, rois = detector_inputs()
+    expected = value_and_gradient(lambda x: RoIPool(3, 0.5)(x, rois), x)
+    with dml.patch():
+        actual = value_and_gradient(lambda x: RoIPool(3, 0.5)(x, rois.to(our_device)), x.to(our_device))
+        assert operators_called(pool_on_the_cpu) == {"dml::roi_pool_with_indices", "dml::_roi_pool_backward"}
+    torch.testing.assert_close(actual, expected)
+
+
+def test_twice_and_undone(no_warnings):
+    before = torch._C._dispatch_dump("torchvision::roi_pool")
+    first, second = dml.patch(), dml.patch()
+    second.undo()
+    second.undo()
+    assert operators_called(pool_on_the_cpu)
+    first.undo()
+    assert not operators_called(pool_on_the_cpu)
+    assert torch._C._dispatch_dump("torchvision::roi_pool") == before
+
+
+@pytest.mark.parametrize("torchvision_is", ["imported later", "missing"])
+def test_quiet_in_a_new_process(torchvision_is):
+    done = run_python(
+        torchvision_is,
+        code="""
+        import sys, torch, torch_dml_ops
+        if sys.argv[1] == "missing":
+            sys.modules["torchvision"] = None
+        torch_dml_ops.patch()
+        if sys.argv[1] != "missing":
+            import torchvision
+            try:
+                torchvision.ops.roi_pool(torch.ones(1, 1, 2, 2), torch.tensor([[0, 0, 0, 0, torch.nan]]), 1)
+            except ValueError as error:
+                print(error)
+        """,
+    )
+    assert (done.returncode, done.stderr) == (0, "")
+    assert ("dml::roi_pool" in done.stdout) == (torchvision_is != "missing")
+
+
+@pytest.mark.parametrize("axes", [1, 2, 3])
+@pytest.mark.parametrize("options", [{"size": 7}, {"scale_factor": 1.7}])
+@pytest.mark.parametrize(("mode", "align"), [("nearest", None), ("nearest-exact", None), ("linear", False), ("linear", True)])
+def test_resizes(directml, axes, options, mode, align):
+    mode = ["linear", "bilinear", "trilinear"][axes - 1] if mode == "linear" else mode
+    x = torch.randn(2, 3, *[5, 4, 6][:axes])
+
+    def resize(x):
+        return F.interpolate(x, mode=mode, align_corners=align, **options)
+
+    with dml.patch():
+        torch.testing.assert_close(value_and_gradient(resize, x.to(directml)), value_and_gradient(resize, x))
+
+
+def test_rcnn_transform_is_corrected_and_restored(directml):
+    transform = GeneralizedRCNNTransform(64, 128, [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]).eval()
+    image = torch.rand(3, 45, 70)
+
+    def on(device):
+        return transform([image.to(device)])[0].tensors.cpu()
+
+    stock = on(directml)
+    assert (stock - on("cpu")).abs().max() > 0.1
+    with dml.patch():
+        torch.testing.assert_close(on(directml), on("cpu"), rtol=0, atol=1e-4)
+    assert_equal(on(directml), stock)
+
+
+class PoolOneLevel(torchvision.ops.MultiScaleRoIAlign):
+    def forward(self, features, boxes, image_sizes):
+        return RoIPool(self.output_size, 1 / 8)(features["0"], boxes)
+
+
+# torch-directml sends other parts of the detector, such as nms, through the CPU.
+@pytest.mark.filterwarnings("ignore:.*not currently supported on the DML backend")
+def test_faster_rcnn_trains_without_leaving_the_gpu_to_pool_or_resize(directml):
+    backbone = torch.nn.Conv2d(3, 8, 8, 8)
+    backbone.out_channels = 8
+    anchors = AnchorGenerator(((16, 32),), ((1.0,),))
+    model = FasterRCNN(backbone, 3, 64, 96, rpn_anchor_generator=anchors, box_roi_pool=PoolOneLevel(["0"], 3, 0))
+    target = {"boxes": torch.tensor([[5.0, 5, 30, 35]]).to(directml), "labels": torch.tensor([1]).to(directml)}
+    model.to(directml)
+
+    def step():
+        sum(model([torch.rand(3, 45, 60).to(directml)], [target]).values()).backward()
+
+    with dml.patch():
+        assert operators_called(step) == {"dml::resample", "dml::roi_pool_with_indices", "dml::_roi_pool_backward"}
+    assert 0 < backbone.weight.grad.abs().sum().item() < torch.inf

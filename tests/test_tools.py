@@ -1,0 +1,150 @@
+"""PyTorch's tools give the eager results."""
+
+import copy
+import io
+import pickle
+
+import pytest
+import torch
+from support import Detector, assert_equal, detector_inputs, ops
+
+import torch_dml_ops as dml
+
+
+def assert_like_eager(converted, model, device="cpu", sizes=((5, 12), (9, 12), (3, 12))):
+    for count, side in sizes:
+        args = [each.to(device) for each in detector_inputs(count, side)]
+        torch.testing.assert_close(converted(*args).cpu(), model(*args).cpu())
+
+
+def opcheck_samples():
+    x, rois = detector_inputs()
+    indices = ops.roi_pool_with_indices(x, rois, 1.0, 2, 3)[1]
+    for input in (x, x.contiguous(memory_format=torch.channels_last)):
+        leaf = input.clone().requires_grad_()
+        yield ops.roi_pool, (leaf, rois, 0.5, 2, 3)
+        yield ops.resample, (leaf, [1.5, 2.0])
+        yield ops.value_scale_2d, (leaf, 2.0, [1.0, 2.0, 3.0])
+    yield ops.roi_pool, (x, rois, 0.5, 2, 3)
+    yield ops.roi_pool_with_indices, (leaf, rois, 0.5, 2, 3)
+    yield ops._roi_pool_backward, (torch.randn(indices.shape, requires_grad=True), rois, indices, 2, 12, 12)
+    yield ops._roi_pool_gather, (leaf, rois, indices)
+    yield ops.resample, (leaf, None, "linear", [5, 20], "align_corners")
+    yield ops._resample_backward, (leaf, None, "linear", [5, 7], "half_pixel")
+    yield ops.value_scale_2d, (x.mul(50).byte(), 2.0, [1.0])
+    yield ops.value_scale_2d_tensor, (leaf, torch.randn(3, requires_grad=True), torch.randn(1, requires_grad=True))
+
+
+@pytest.mark.parametrize(("op", "args"), list(opcheck_samples()), ids=lambda value: getattr(value, "__name__", ""))
+def test_opcheck(op, args):
+    assert set(torch.library.opcheck(op.default, args).values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("convert", ["script", "trace"])
+def test_torchscript(our_device, convert):
+    model = Detector().to(our_device)
+    args = tuple(each.to(our_device) for each in detector_inputs())
+    converted = torch.jit.script(model) if convert == "script" else torch.jit.trace(model, args, check_trace=False)
+    assert_like_eager(converted, model, our_device, [(5, 12), (9, 17), (3, 8)])
+    converted(*args).sum().backward()
+    assert model.scale.bias.grad is not None
+
+
+@pytest.mark.parametrize("convert", ["script", "trace"])
+def test_torchscript_save_and_load(convert):
+    model, file = Detector(), io.BytesIO()
+    torch.jit.save(torch.jit.script(model) if convert == "script" else torch.jit.trace(model, detector_inputs()), file)
+    assert_like_eager(torch.jit.load(io.BytesIO(file.getvalue())), model, sizes=[(5, 12), (9, 17)])
+
+
+def test_scripted_functions_take_every_form():
+    def call(x: torch.Tensor, boxes: list[torch.Tensor]):
+        x = dml.normalize(dml.value_scale_2d(x, 2, [1.0, 2.0, 3.0]), x.mean((0, 2, 3)), 0.5)
+        x = dml.interpolate(x, scale_factor=1.3, mode="bilinear", recompute_scale_factor=True)
+        return dml.roi_pool(dml.interpolate(x, 9, mode="bicubic"), boxes, 2) + dml.roi_pool(x, boxes, (2, 2), 0.5)
+
+    x, rois = detector_inputs()
+    args = x, [rois[:2, 1:], rois[2:, 1:]]
+    saved = torch.jit.script(call).save_to_buffer()
+    assert_equal(torch.jit.load(io.BytesIO(saved))(*args), call(*args))
+
+
+def test_fx_has_one_leaf_for_each_call(our_device):
+    model = Detector().to(our_device)
+    traced = torch.fx.symbolic_trace(model)
+    called = [node.target.__name__ for node in traced.graph.nodes if node.op == "call_function"]
+    expected = ["normalize", "value_scale_2d", "resample", "interpolate", "value_scale_2d", "roi_pool"]
+    assert [name for name in called if name in dml.__all__] == expected
+    assert_like_eager(traced, model, our_device)
+
+
+def test_compile():
+    model = Detector()
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_like_eager(compiled, model, sizes=[(7, 12), (9, 12), (30, 12), (8, 17)])
+    args = detector_inputs(7)
+    torch.testing.assert_close(*(torch.autograd.grad(each(*args).sum(), model.scale.scale) for each in (compiled, model)))
+
+
+def test_compile_with_a_list_of_boxes():
+    x, rois = detector_inputs()
+    args = x, [rois[:2, 1:], rois[2:, 1:]], 3
+    assert_equal(torch.compile(dml.roi_pool, fullgraph=True, backend="aot_eager")(*args), dml.roi_pool(*args))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
+    model, file = Detector(), io.BytesIO()
+    dynamic = {"images": None, "rois": {0: torch.export.Dim("boxes")}}
+    program = torch.export.export(model, detector_inputs(), dynamic_shapes=dynamic, strict=strict)
+    assert ops.roi_pool.default in {node.target for node in program.graph.nodes}
+    torch.export.save(program, file)
+    assert_like_eager(torch.export.load(io.BytesIO(file.getvalue())).module(), model)
+
+
+def test_func_grad_and_jvp():
+    model, (x, rois) = Detector(), detector_inputs()
+    leaf, tangent = x.clone().requires_grad_(), torch.randn_like(x)
+    (expected,) = torch.autograd.grad(model(leaf, rois).square().sum(), leaf)
+    torch.testing.assert_close(torch.func.grad(lambda x: model(x, rois).square().sum())(x), expected)
+    _, along = torch.func.jvp(lambda x: model(x, rois).square().sum(), (x,), (tangent,))
+    torch.testing.assert_close(along, (expected * tangent).sum(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("dims", [(1, None), (None, 0), (1, 0)])
+def test_vmap_of_values_and_gradients(dims):
+    model, samples = Detector(), [detector_inputs() for _ in range(3)]
+    samples = [[sample[i] if dim is not None else samples[0][i] for i, dim in enumerate(dims)] for sample in samples]
+    args = [samples[0][i] if dim is None else torch.stack([s[i] for s in samples], dim) for i, dim in enumerate(dims)]
+    for call in (model, torch.func.grad(lambda *args: model(*args).sum())):
+        torch.testing.assert_close(torch.vmap(call, dims)(*args), torch.stack([call(*sample) for sample in samples]))
+
+
+def test_jacobians_agree():
+    x, rois = detector_inputs(2, 3)
+    call = Detector()
+    torch.testing.assert_close(torch.func.jacrev(call)(x, rois), torch.func.jacfwd(call)(x, rois))
+
+
+def test_inference_mode(our_device):
+    model, args = Detector().to(our_device), [each.to(our_device) for each in detector_inputs()]
+    transposed, mean = args[0].mT, torch.rand(3, 1, 1).to(our_device)
+
+    def call():
+        return model(*args), model(transposed, args[1]), dml.normalize(args[0], mean, mean)
+
+    with torch.inference_mode():
+        results = call()
+    for result, expected in zip(results, call(), strict=True):
+        assert_equal(result, expected.detach().cpu())
+
+
+def test_pickle_and_deepcopy(our_device):
+    model = Detector()
+    for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert_like_eager(twin.to(our_device), copy.deepcopy(model).to(our_device), our_device)
+
+
+def test_meta_device():
+    assert Detector().to("meta")(*(each.to("meta") for each in detector_inputs())).shape == (5, 3, 2, 3)

@@ -1,0 +1,94 @@
+"""One way to build nodes for each exporter, so that each operator is lowered once."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.onnx import JitScalarType, symbolic_helper
+
+Shape = Sequence[Any]  # a size that is not an int is known only at run time
+
+
+class ExportGraph:
+    """For torch.onnx.export(dynamo=True), which traces these tensor operations."""
+
+    def shape(self, value: Tensor) -> Shape:
+        return value.shape
+
+    def dtype(self, value: Tensor) -> torch.dtype:
+        return value.dtype
+
+    def constant(self, values: Any, dtype: torch.dtype) -> Tensor:
+        return torch.tensor(values, dtype=dtype, device="cpu")
+
+    def cast(self, value: Tensor, dtype: torch.dtype) -> Tensor:
+        return value.to(dtype)
+
+    def node(self, op: str, inputs: list[Any], shape: Shape, **attributes: Any) -> Tensor:
+        """A node whose one output has this shape, and the dtype of its first input."""
+        return torch.onnx.ops.symbolic(op, inputs, attributes, dtype=inputs[0].dtype, shape=shape)
+
+    def sizes(self, input: Tensor, size: Shape) -> Tensor:
+        """The input's shape, with its last axes replaced."""
+        sides = *input.shape[: -len(size)], *size
+        return torch.cat([torch.full((1,), side, dtype=torch.int64, device="cpu") for side in sides])
+
+
+class ScriptGraph:
+    """For torch.onnx.export(dynamo=False)."""
+
+    def __init__(self, context: Any) -> None:
+        self.context = context
+
+    def arguments(self, values: Sequence[Any]) -> list[Any]:
+        """The operator's arguments as Python would pass them, as far as they are constant."""
+        return list(map(self._argument, values, self.context.original_node.inputs()))
+
+    def _argument(self, value: Any, original: Any) -> Any:
+        # From the original graph, because the ONNX one has rounded the floats.
+        if original.node().kind() == "prim::Constant" and not isinstance(original.type(), torch.TensorType):
+            return original.toIValue()
+        if original.node().kind() == "prim::ListConstruct":
+            return list(map(self._argument, symbolic_helper._unpack_list(value), original.node().inputs()))
+        return value
+
+    def shape(self, value: Any) -> Shape:
+        if (sizes := symbolic_helper._get_tensor_sizes(value)) is None:
+            raise ValueError("torch_dml_ops: the ONNX exporter does not know an input's rank; try dynamo=True")
+        return sizes
+
+    def dtype(self, value: Any) -> torch.dtype:
+        return JitScalarType.from_value(value, JitScalarType.FLOAT).dtype()
+
+    def constant(self, values: Any, dtype: torch.dtype) -> Any:
+        return self.context.op("Constant", value_t=torch.tensor(values, dtype=dtype, device="cpu"))
+
+    def cast(self, value: Any, dtype: torch.dtype) -> Any:
+        if JitScalarType.from_value(value, JitScalarType.UNDEFINED) == JitScalarType.from_dtype(dtype):
+            return value
+        return self.context.op("Cast", value, to_i=JitScalarType.from_dtype(dtype).onnx_type())
+
+    def node(self, op: str, inputs: list[Any], shape: Shape, **attributes: Any) -> Any:
+        empty = [] if self.context.opset < 13 else None  # earlier opsets cannot leave an input out
+        inputs = [self._absent(empty) if value is None else value for value in inputs]
+        suffixes = {str: "s", float: "f", int: "i", list: "i"}
+        return self.context.op(op, *inputs, **{f"{name}_{suffixes[type(v)]}": v for name, v in attributes.items()})
+
+    def _absent(self, empty: list[float] | None) -> Any:
+        if empty is None:
+            return symbolic_helper._optional_input_placeholder_tensor(self.context)
+        return self.constant(empty, torch.float32)
+
+    def sizes(self, input: Any, size: Shape) -> Any:
+        ends = self.constant([0], torch.int64), self.constant([-len(size)], torch.int64)
+        leading = self.context.op("Slice", self.context.op("Shape", input), *ends)
+        one = self.constant([1], torch.int64)
+        sides = [
+            self.constant([side], torch.int64) if isinstance(side, int) else self.context.op("Reshape", side, one)
+            for side in size
+        ]
+        return self.context.op("Concat", leading, *sides, axis_i=0)
+
+
+Graph = ExportGraph | ScriptGraph
