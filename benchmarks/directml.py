@@ -81,6 +81,7 @@ def beside_the_descriptor() -> list[list[str]]:
 
 def sections(only: str) -> Iterator[str]:
     warnings.filterwarnings("ignore", ".*not currently supported on the DML backend")
+    warnings.filterwarnings("error", "torch_dml_ops")  # the CPU route is not what is measured
     yield f"Adapter: {torch_directml.device_name(DEVICE.index).rstrip(chr(0))}."
     if only in "Host time":
         yield f"## Host time of a cached call\n\n{table(['Call', 'µs', 'Over `x + x`'], host_times())}"

@@ -104,6 +104,8 @@ class Across {
       const Group& g = *group++;
       const R* at = from + (g.base - origin);
       if constexpr (Taps == 1) return lookup<Reach>(at, g.index);
+      if constexpr (Taps == 2 && !Reach && kSame<R, float>)
+        if (step == 1) return weights += 2, blend_pairs(at, g.index, weights[-2], weights[-1]);
       if constexpr (Taps == 2)
         return weights += 2, weights[-2] * lookup<Reach>(at, g.index) + weights[-1] * lookup<Reach>(at + step, g.index);
       Vec<R, 8> sum{};
@@ -169,8 +171,8 @@ class Resampler {
     int count = kAxes;
     int64_t inner = 1;
     while (count && call_.axes[count - 1].is_copy(call_.rule)) inner *= call_.axes[--count].cells;
-    // A pixel too large for a tile is a row in itself.
-    bool plain_rows = !count || inner > kTileElements;
+    // A pixel is a row in itself if no tile would hold it, or if it is long and only copied.
+    bool plain_rows = !count || inner > (call_.rule.linear ? kTileElements : 63);
     across_.depth = plain_rows ? 1 : inner;
     if (!across_.axis.plan(plain_rows ? AxisSpec{inner, inner, 0} : call_.axes[--count], call_.rule, call_.adjoint)) return false;
     int64_t stride = across_.axis.in * across_.depth;

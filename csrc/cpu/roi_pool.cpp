@@ -53,8 +53,9 @@ struct Cell<R, true> {
 };
 
 // Each cell becomes the maximum of itself and the one `shift` further on.
+// Not inlined: knowing that from == to, the compiler would use masked stores, which are slow on AMD.
 template <class C>
-void widen(const C* from, C* to, int64_t cells, int64_t shift) {
+__attribute__((noinline)) void widen(const C* from, C* to, int64_t cells, int64_t shift) {
   for (int64_t i = 0; i < cells - shift; ++i) {
     C cell = from[i];
     cell.take_later(from[i + shift]);
@@ -101,9 +102,9 @@ void pool_piece(const C* table, int64_t width, const Piece& piece, C* results) {
   kernels[min(piece.y.taps, 4) - 1][min(piece.x.taps, 4) - 1](table, width, piece, results);
 }
 
-// From `bins` cells, `pitch` apart, to one row of bins per channel.
-template <class From, class To>
-void separate_channels(const From* cells, int64_t pitch, int64_t bins, int64_t lanes, To* to, int64_t plane) {
+// From `bins` cells, Pitch apart, to one row of bins per channel.
+template <int64_t Pitch, class From, class To>
+void separate_channels(const From* cells, int64_t bins, int64_t lanes, To* to, int64_t plane) {
   auto put = [](To* at, auto value) INLINE_LAMBDA {
     if constexpr (kSame<From, To>) store_raw(at, value);
     else store<sizeof value / sizeof(From)>(at, value);
@@ -112,11 +113,11 @@ void separate_channels(const From* cells, int64_t pitch, int64_t bins, int64_t l
   for (int64_t lane = 0; lane < whole; lane += 8)
     for (int64_t next = 0; next < bins; next += 8) {
       int64_t bin = min(next, bins - 8);
-      transpose([&](int i, int j) INLINE_LAMBDA { return load_raw<4>(cells + (bin + i) * pitch + lane + j); },
+      transpose([&](int i, int j) INLINE_LAMBDA { return load_raw<4>(cells + (bin + i) * Pitch + lane + j); },
                 [&](int j, auto column) INLINE_LAMBDA { put(to + (lane + j) * plane + bin, column); });
     }
   for (int64_t lane = whole; lane < lanes; ++lane)
-    for (int64_t bin = 0; bin < bins; ++bin) put(to + lane * plane + bin, load_raw<1>(cells + bin * pitch + lane));
+    for (int64_t bin = 0; bin < bins; ++bin) put(to + lane * plane + bin, load_raw<1>(cells + bin * Pitch + lane));
 }
 
 // One group of pieces, for one block of channels.
@@ -209,7 +210,7 @@ struct Job {
     int64_t offset = (piece.box * g.channels + channel) * plane + piece.first_row * g.pooled_width;
     auto write_field = [&]<class From, class To>(const From* cells, To* to) {
       bool staged = streamed && bins == plane;
-      separate_channels(cells, sizeof(C) / sizeof(From), bins, lanes, staged ? (To*)stage : to, plane);
+      separate_channels<sizeof(C) / sizeof(From)>(cells, bins, lanes, staged ? (To*)stage : to, plane);
       if (staged) stream_copy(to, stage, lanes * plane * sizeof(To));
     };
     write_field((const R*)&results->value, (T*)call.output + offset);

@@ -14,7 +14,7 @@ struct Call {
   void* output;
 };
 
-constexpr int64_t kBlockBytes = 1 << 20;  // of sums, to stay in the cache
+constexpr int64_t kBlockBytes = 256 << 10;  // of sums, to stay in the cache
 
 // Neighbouring bins often name one cell. Taking Planes channels in turn hides that dependency.
 template <int Planes, class T>
@@ -51,7 +51,7 @@ int64_t roi_pool_backward(const Call& call) {
       if (int64_t(rois[5 * box]) != image) continue;
       const T* grad = (const T*)call.grad + (box * g.channels + channel) * bins;
       const uint32_t* indices = call.indices + (box * g.channels + channel) * bins;
-      int64_t ahead = box + 1 < g.boxes ? g.channels * bins : 0;  // too far for the hardware to guess
+      int64_t ahead = box + 2 < g.boxes ? 2 * g.channels * bins : 0;  // too far for the hardware to guess
       for (int64_t c = 0, step; c < planes; c += step) {
         step = planes - c >= 4 ? 4 : 1;
         for (int64_t i = c * bins; i < (c + step) * bins; i += 16)

@@ -62,7 +62,12 @@ INLINE Vec<Real<T>, N> load(const T* from) {
 // Rounds to the nearest T.
 template <int N, class T>
 INLINE void store(T* to, Vec<Real<T>, N> value) {
-  if constexpr (kSame<T, BFloat16>) {
+  if constexpr (kSame<T, float> && N > 8) {
+    // Left alone, the compiler shuffles these stores, and out of order they run at half the speed.
+    typedef float Unaligned __attribute__((vector_size(32), aligned(4)));
+#pragma GCC unroll 4
+    for (int i = 0; i < N; i += 8) *(volatile Unaligned*)(to + i) = load_raw<8>((const float*)&value + i);
+  } else if constexpr (kSame<T, BFloat16>) {
     auto bits = (Vec<uint32_t, N>)value;
     bits = value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : splat<N>(0x7fc0u);
     store_raw(to, __builtin_convertvector(bits, Vec<uint16_t, N>));
@@ -83,7 +88,11 @@ INLINE void for_vectors(const T* output, int64_t count, auto body) {
   }
   int64_t i = -uintptr_t(output) / sizeof(T) % 8;
   if (i) body.template operator()<8>(0);
-  for (; i + 32 <= count; i += 32) body.template operator()<32>(i);
+  for (; i + 32 <= count; i += 32) {
+    // A kernel that alternates between arithmetic and writing gives the hardware's prefetcher too little notice.
+    for (uintptr_t line = 0; line < 32 * sizeof(T); line += 64) __builtin_prefetch((void*)(uintptr_t(output + i) + 4096 + line));
+    body.template operator()<32>(i);
+  }
   for (; i < count; i += 8) body.template operator()<8>(min(i, count - 8));
 }
 
@@ -126,6 +135,19 @@ INLINE Vec<R, 8> lookup(const R* from, const int32_t* index) {
 #endif
   return Vec<R, 8>{from[index[0]], from[index[1]], from[index[2]], from[index[3]],
                    from[index[4]], from[index[5]], from[index[6]], from[index[7]]};
+}
+
+// a * from[index] + b * from[index + 1], in half the loads of two lookups.
+INLINE Vec<float, 8> blend_pairs(const float* from, const int32_t* index, Vec<float, 8> a, Vec<float, 8> b) {
+  auto pair = [&](int lane) INLINE_LAMBDA {
+    double both;
+    memcpy(&both, from + uint32_t(index[lane]), sizeof both);
+    return both;
+  };
+  auto x = (Vec<float, 8>)Vec<double, 4>{pair(0), pair(1), pair(4), pair(5)};
+  auto y = (Vec<float, 8>)Vec<double, 4>{pair(2), pair(3), pair(6), pair(7)};
+  return a * __builtin_shufflevector(x, y, 0, 2, 8, 10, 4, 6, 12, 14) +
+         b * __builtin_shufflevector(x, y, 1, 3, 9, 11, 5, 7, 13, 15);
 }
 
 // A copy that bypasses the cache, for outputs too large to stay in it. Follow with finish_streaming().

@@ -10,7 +10,6 @@ namespace {
 
 struct Guid { uint32_t a; uint16_t b, c; uint8_t d[8]; };
 constexpr Guid kCompiledOperator{0x6b15e56a, 0xbf5c, 0x4902, {0x92, 0xd8, 0xda, 0x3a, 0x65, 0x0a, 0xfe, 0xa4}};
-constexpr Guid kBindingTable{0x29c687dc, 0xde74, 0x4e3b, {0xab, 0x00, 0x11, 0x68, 0xf2, 0xfc, 0x3c, 0xfc}};
 
 struct Buffer { void* resource; uint64_t offset, size; };                   // DML_BUFFER_BINDING
 struct Binding { int32_t type; const Buffer* buffer; };                     // DML_BINDING_DESC
@@ -20,7 +19,7 @@ constexpr int32_t kBufferBinding = 1, kUavBarrier = 2;
 
 // Vtable slots.
 enum { kQueryInterface = 0, kRelease = 2, kGetGpuAddress = 11 };
-enum { kBindInputs = 8, kBindOutputs, kBindTemporary };
+enum { kBindOutputs = 9, kBindTemporary, kResetTable = 12, kGetDeviceRemovedReason = 15 };
 enum { kDispatch = 14, kSetPipeline = 25, kBarrier, kSetRootSignature = 29, kSetRootConstants = 35, kSetRootUav = 41 };
 
 template <class Result = void, class... Args>
@@ -29,83 +28,100 @@ Result call(void* object, int slot, Args... args) {
 }
 
 constexpr uint32_t kBuffers = 5, kConstants = 20;
+constexpr int kMostSteps = 3;
+constexpr int32_t kNotRecorded = int32_t(0x80004005), kBadTensor = int32_t(0x80070057);  // E_FAIL, E_INVALIDARG
 
-// A shader if it has a pipeline. Otherwise a DirectML dispatchable, whose buffers are its inputs,
+// A shader if it has a pipeline. Otherwise a DirectML dispatchable, whose tensors are its inputs,
 // its output and its temporary, in this order.
 struct Step {
   void *pipeline, *dispatchable;
-  uint32_t groups_x, groups_y, inputs, buffer_count;
-  Buffer buffers[kBuffers];
+  uint32_t groups_x, groups_y, inputs, tensor_count;
+  struct { char* impl; uint64_t bytes; } tensors[kBuffers];
   uint32_t constants[kConstants];
 };
 
 // What stays the same from ride to ride, and what the last one saw.
 struct Carrier {
-  void *device, *recorder, *root_signature;
+  void *device, *recorder, *binding_table, *root_signature;
   void** entries[3];  // in DirectML's vtables: CreateBindingTable, BindInputs, RecordDispatch
+  int32_t core_offset, refresh_slot, buffer_slot;  // see bridge.py
   TableDesc table;
   Buffer first_input;
   int32_t recordings, result;
 };
 
-struct Ride { Carrier& carrier; const Step* steps; int64_t count; };
+struct Ride {
+  Carrier& carrier;
+  const Step* steps;
+  int64_t count;
+  Buffer buffers[kMostSteps][kBuffers];
+};
 thread_local Ride* ride;  // null on other threads, whose calls pass through
 
 int32_t (*create_table)(void*, const TableDesc*, const Guid*, void**);
 void (*bind_inputs)(void*, uint32_t, const Binding*);
 void (*record_dispatch)(void*, void*, void*, void*);
 
-void record_shader(const Carrier& carrier, const Step& step, void* list) {
+Buffer buffer_of(const Carrier& carrier, char* impl) {
+  Buffer buffer{};
+  if (void* core = *(void**)(impl + carrier.core_offset)) {
+    call(core, carrier.refresh_slot);
+    call(core, carrier.buffer_slot, &buffer.resource, &buffer.offset, &buffer.size);
+  }
+  return buffer;
+}
+
+void record_shader(const Carrier& carrier, const Step& step, const Buffer* buffers, void* list) {
   call(list, kSetRootSignature, carrier.root_signature);
   call(list, kSetPipeline, step.pipeline);
-  for (uint32_t i = 0; i < kBuffers; ++i) {
-    const Buffer& buffer = step.buffers[i < step.buffer_count ? i : 0];  // none may stay unbound
-    call(list, kSetRootUav, i, call<uint64_t>(buffer.resource, kGetGpuAddress) + buffer.offset);
-  }
+  for (uint32_t i = 0; i < step.tensor_count; ++i)
+    call(list, kSetRootUav, i, call<uint64_t>(buffers[i].resource, kGetGpuAddress) + buffers[i].offset);
   call(list, kSetRootConstants, kBuffers, kConstants, step.constants, 0u);
   call(list, kDispatch, step.groups_x, step.groups_y, 1u);
 }
 
-int32_t record_operator(const Carrier& carrier, const Step& step, void* list) {
+int32_t record_operator(const Carrier& carrier, const Step& step, const Buffer* buffers, void* list) {
   TableDesc desc = carrier.table;
   desc.dispatchable = step.dispatchable;
-  void* table;
-  if (int32_t result = create_table(carrier.device, &desc, &kBindingTable, &table); result < 0) return result;
+  void* table = carrier.binding_table;
+  if (int32_t result = call<int32_t>(table, kResetTable, &desc); result < 0) return result;
   Binding bindings[kBuffers];
-  for (uint32_t i = 0; i < kBuffers; ++i) bindings[i] = {kBufferBinding, &step.buffers[i]};
+  for (uint32_t i = 0; i < kBuffers; ++i) bindings[i] = {kBufferBinding, buffers + i};
   if (step.inputs) bind_inputs(table, step.inputs, bindings);
-  if (step.buffer_count > step.inputs) call(table, kBindOutputs, 1u, bindings + step.inputs);
-  if (step.buffer_count > step.inputs + 1) call(table, kBindTemporary, bindings + step.inputs + 1);
+  if (step.tensor_count > step.inputs) call(table, kBindOutputs, 1u, bindings + step.inputs);
+  if (step.tensor_count > step.inputs + 1) call(table, kBindTemporary, bindings + step.inputs + 1);
   record_dispatch(carrier.recorder, list, step.dispatchable, table);
-  call<uint32_t>(table, kRelease);
-  return 0;
+  return call<int32_t>(carrier.device, kGetDeviceRemovedReason);  // the only sign of a bad binding
+}
+
+// When torch-directml has dropped the carrier from its cache, an initializer comes before it.
+bool is_compiled_operator(void* dispatchable) {
+  void* compiled;
+  if (!dispatchable || call<int32_t>(dispatchable, kQueryInterface, &kCompiledOperator, &compiled) < 0) return false;
+  call<uint32_t>(compiled, kRelease);
+  return true;
 }
 
 int32_t on_create_table(void* device, const TableDesc* desc, const Guid* iid, void** table) {
-  if (ride && desc) ride->carrier.table = *desc;
+  if (ride) ride->carrier.table = desc && is_compiled_operator(desc->dispatchable) ? *desc : TableDesc{};
   return create_table(device, desc, iid, table);
 }
 
 void on_bind_inputs(void* table, uint32_t count, const Binding* bindings) {
-  if (ride && count && bindings->type == kBufferBinding) ride->carrier.first_input = *bindings->buffer;
-  bind_inputs(table, count, bindings);
+  if (!ride || !ride->carrier.table.dispatchable) return bind_inputs(table, count, bindings);
+  if (count && bindings->type == kBufferBinding) ride->carrier.first_input = *bindings->buffer;
 }
 
 void on_record_dispatch(void* recorder, void* list, void* dispatchable, void* table) {
-  // When torch-directml has dropped the carrier from its cache, an initializer comes first.
-  void* compiled;
-  if (!ride || call<int32_t>(dispatchable, kQueryInterface, &kCompiledOperator, &compiled) < 0)
-    return record_dispatch(recorder, list, dispatchable, table);
-  call<uint32_t>(compiled, kRelease);
-
+  if (!ride || dispatchable != ride->carrier.table.dispatchable) return record_dispatch(recorder, list, dispatchable, table);
   Carrier& carrier = ride->carrier;
-  if (carrier.recordings++ || carrier.table.dispatchable != dispatchable) return;
+  if (carrier.recordings++) return;
   carrier.result = 0;
-  for (const Step* step = ride->steps; step < ride->steps + ride->count && carrier.result >= 0; ++step) {
+  for (int64_t i = 0; i < ride->count && carrier.result >= 0; ++i) {
     Barrier barrier{kUavBarrier, 0, {}};
-    if (step > ride->steps) call(list, kBarrier, 1u, &barrier);
-    if (step->pipeline) record_shader(carrier, *step, list);
-    else carrier.result = record_operator(carrier, *step, list);
+    if (i) call(list, kBarrier, 1u, &barrier);
+    if (ride->steps[i].pipeline) record_shader(carrier, ride->steps[i], ride->buffers[i], list);
+    else carrier.result = record_operator(carrier, ride->steps[i], ride->buffers[i], list);
   }
 }
 
@@ -123,15 +139,27 @@ struct Diversion {
 
 }  // namespace
 
+EXPORT void dml_buffer_of(const Carrier* carrier, char* impl, Buffer* buffer) { *buffer = buffer_of(*carrier, impl); }
+
 // Returns call_object(operation), a Python call that runs the carrier. One ride at a time.
-EXPORT void* dml_ride(Carrier* carrier, const Step* steps, int64_t count, void* (*call_object)(void*), void* operation) {
+EXPORT void* dml_ride(Carrier* carrier, const Step* steps, int count, void* (*call_object)(void*), void* operation) {
+  // Before the diversion, because refreshing a view may dispatch a copy.
+  Ride current{*carrier, steps, count, {}};
+  bool sound = count <= kMostSteps;
+  for (int i = 0; sound && i < count; ++i)
+    for (uint32_t t = 0; t < steps[i].tensor_count; ++t) {
+      Buffer& buffer = current.buffers[i][t] = buffer_of(*carrier, steps[i].tensors[t].impl);
+      sound &= buffer.resource && buffer.size >= (steps[i].tensors[t].bytes + 3) / 4 * 4;
+    }
+  if (!sound) current.count = 0;
+
   Diversion tables(carrier->entries[0], create_table, on_create_table);
   Diversion inputs(carrier->entries[1], bind_inputs, on_bind_inputs);
   Diversion dispatches(carrier->entries[2], record_dispatch, on_record_dispatch);
-  carrier->table = {}, carrier->recordings = 0, carrier->result = int32_t(0x80004005);  // E_FAIL until recorded
-  Ride current{*carrier, steps, count};
+  carrier->table = {}, carrier->recordings = 0, carrier->result = kNotRecorded;
   ride = &current;
   void* result = call_object(operation);
   ride = nullptr;
+  if (!sound) carrier->result = kBadTensor;
   return result;
 }

@@ -1,4 +1,6 @@
 import math
+import struct
+from functools import lru_cache
 from itertools import chain
 
 import numpy as np
@@ -10,7 +12,8 @@ from .._sampling import Axis, Rule, output_shape
 from .core import kernel
 
 _AXES = 5
-_resample = kernel("resample", "PPq 3q" + "qqd" * _AXES)
+_CPU = torch.device("cpu")
+_resample = kernel("resample", "PP")
 _place_samples = kernel("place_samples", "3q qqd PP")
 
 # torch's Linux builds fuse the multiply and subtract that place a half-pixel sample, and its Windows
@@ -26,18 +29,26 @@ def place_samples(axis: Axis, rule: Rule, dtype: torch.dtype = torch.float32) ->
     return cells, fractions
 
 
-def resample(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
-    shape, layout = input.shape, output_format(input)
-    output = torch.empty(output_shape(shape, axes, adjoint), dtype=input.dtype, device="cpu", memory_format=layout)
-    if not output.numel():
-        return output
-    input = input.contiguous(memory_format=layout)
+@lru_cache(maxsize=256)
+def _plan(
+    shape: torch.Size, layout: torch.memory_format, axes: tuple[Axis, ...], rule: Rule, adjoint: bool
+) -> tuple[tuple[int, ...], bytes]:
+    """The output's shape, and the end of the kernel's call: the rule, and the axes in memory order."""
     leading = shape[: -len(axes)]
     if layout is torch.contiguous_format:
-        in_memory = [(math.prod(leading),) * 2 + (0,), *axes]
+        in_memory = [Axis(math.prod(leading), math.prod(leading)), *axes]
     else:
-        batch, channels, *spatial = [(size, size, 0) for size in leading] + list(axes)
+        batch, channels, *spatial = [*(Axis(size, size) for size in leading), *axes]
         in_memory = [batch, *spatial, channels]
-    fields = chain((1, 1, 0) * (_AXES - len(in_memory)), *in_memory)
-    _resample(input.dtype, input.data_ptr(), output.data_ptr(), adjoint, *rule, _FUSED, *fields)
+    fields = chain(*[Axis(1, 1)] * (_AXES - len(in_memory)), *in_memory)
+    return output_shape(shape, axes, adjoint), struct.pack("4q" + "qqd" * _AXES, adjoint, *rule, _FUSED, *fields)
+
+
+def resample(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
+    layout = output_format(input)
+    shape, tail = _plan(input.shape, layout, axes, rule, adjoint)
+    output = torch.empty(shape, dtype=input.dtype, device=_CPU, memory_format=layout)
+    if 0 not in shape:
+        input = input.contiguous(memory_format=layout)
+        _resample(input.dtype, input.data_ptr(), output.data_ptr(), tail=tail)
     return output

@@ -19,7 +19,7 @@ def value_scale_2d(input: Tensor, scale: Tensor | list[float], bias: Tensor | li
     inner = height * width if layout is torch.contiguous_format else 1
     numbers = array("d")
     for values in (scale, bias):
-        listed = values.flatten().tolist() if isinstance(values, Tensor) else values
+        listed = values if isinstance(values, list) else values.flatten().tolist()
         numbers.extend(listed * (channels // len(listed)))
     shape = input.numel() // (channels * inner), channels, inner
     _value_scale(input.dtype, input.data_ptr(), output.data_ptr(), *shape, tail=numbers.tobytes())

@@ -3,31 +3,31 @@
 import struct
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .bridge import Carrier, buffer_of
+from .bridge import Carrier
 from .device import BUFFERS, CONSTANTS, Dispatchable
 
 CACHED_OPERATORS = 512  # about 50 KB each
 SHADER_DTYPES = {torch.float32: 0, torch.float16: 1, torch.uint8: 2}  # as in csrc/shaders/common.hlsli
 
 _GROUP_SIZE, _GROUPS_PER_ROW = 64, 32768  # likewise
-_STEP = struct.Struct(f"PP4I{3 * BUFFERS}Q{CONSTANTS}I")  # `Step` in csrc/directml/carrier.cpp
+_STEP = struct.Struct(f"PP4I{2 * BUFFERS}Q{CONSTANTS}I")  # `Step` in csrc/directml/carrier.cpp
+_ZEROS = (0,) * CONSTANTS
+
+# A packed step, and the tensors that must outlive its recording. They are contiguous.
+Step = tuple[bytes, Sequence[Tensor]]
 
 
-class Step(NamedTuple):
-    header: tuple[int, ...]  # pipeline, dispatchable, groups in x and y, inputs
-    tensors: Sequence[Tensor]  # contiguous
-    constants: Sequence[int] = ()
-
-    def pack(self) -> bytes:
-        buffers = [field for tensor in self.tensors for field in buffer_of(tensor)]
-        buffers += [0] * (3 * BUFFERS - len(buffers))
-        padding = [0] * (CONSTANTS - len(self.constants))
-        return _STEP.pack(*self.header, len(self.tensors), *buffers, *self.constants, *padding)
+def _step(header: tuple[int, ...], tensors: Sequence[Tensor], constants: Sequence[int] = ()) -> Step:
+    """`header` is the pipeline, the dispatchable, the groups in x and y, and the number of inputs."""
+    fields = [0] * (2 * BUFFERS)
+    for i, tensor in enumerate(tensors):
+        fields[2 * i], fields[2 * i + 1] = tensor._cdata, tensor.nbytes
+    return _STEP.pack(*header, len(tensors), *fields, *constants, *_ZEROS[len(constants) :]), tensors
 
 
 def words(tensor: Tensor) -> int:
@@ -47,26 +47,27 @@ class Adapter:
 
     def run(self, *steps: Step) -> None:
         """Record the steps, at most one of them an operator: there is one set of descriptors to lend."""
-        self._carrier.ride([step.pack() for step in steps])
+        self._carrier.ride([step[0] for step in steps])
 
     def shader(self, name: str, threads: int, tensors: Sequence[Tensor], constants: Sequence[int]) -> Step:
         groups = -(-threads // _GROUP_SIZE)
         grid = min(groups, _GROUPS_PER_ROW), -(-groups // _GROUPS_PER_ROW)
-        return Step((self._device.pipeline(name).address, 0, *grid, 0), tensors, constants)
+        return _step((self._device.pipeline(name).address, 0, *grid, 0), tensors, constants)
 
     def operator(self, describe: Callable[..., Any], args: tuple[Any, ...], *tensors: Tensor) -> Step | None:
         """The operator of describe(*args) on these inputs and this output, or None if a shader must stand in."""
         key = describe, args
-        if key not in self._operators:
+        try:
+            self._operators.move_to_end(key)
+        except KeyError:
             self._make_room()
             self._operators[key] = self._compile(describe(*args))
-        self._operators.move_to_end(key)
         if not (entry := self._operators[key]):
             return None
         header = 0, entry[0].object.address, 0, 0, len(tensors) - 1
         if size := entry[0].temporary_bytes:
             tensors = (*tensors, tensors[0].new_empty((size + 3) // 4, dtype=torch.int32))
-        return Step(header, tensors)
+        return _step(header, tensors)
 
     def _compile(self, descriptor: Any) -> tuple[Dispatchable, Dispatchable] | None:
         if descriptor is None:
@@ -76,7 +77,7 @@ class Adapter:
         if too_many_descriptors or operator.persistent_bytes or initializer.temporary_bytes:
             return None
         self._in_flight.append(entry)  # first, so that not even Ctrl-C can free what the GPU is about to use
-        self.run(Step((0, initializer.object.address, 0, 0, 0), ()))
+        self.run(_step((0, initializer.object.address, 0, 0, 0), ()))
         return entry
 
     def _make_room(self) -> None:

@@ -6,7 +6,6 @@ import uuid
 import weakref
 from collections.abc import Callable
 from ctypes import POINTER, byref, c_int32, c_void_p
-from functools import cache
 from typing import Any
 
 WINDOWS = os.name == "nt"
@@ -31,13 +30,8 @@ def vtable_entry(address: int, slot: int) -> int:
     return ctypes.c_uint64.from_address(address).value + 8 * slot
 
 
-@cache
-def _function(address: int, returns: Any) -> Any:
-    return ctypes.CFUNCTYPE(returns)(address)
-
-
 def method(address: int, slot: int, returns: Any = c_int32) -> Any:
-    return _function(ctypes.c_uint64.from_address(vtable_entry(address, slot)).value, returns)
+    return ctypes.CFUNCTYPE(returns)(ctypes.c_uint64.from_address(vtable_entry(address, slot)).value)
 
 
 def call(address: int, slot: int, *args: Any, returns: Any = c_int32) -> Any:

@@ -46,6 +46,7 @@ class Device:
         self.d3d = Object("GetDevice", com.call, resource, 7, _ID3D12Device)
         self.dml = Object("DMLCreateDevice", ctypes.CDLL(directml).DMLCreateDevice, self.d3d, 0, _IDMLDevice)
         self.recorder = self.dml.create("CreateCommandRecorder", 11, _IDMLCommandRecorder)
+        self.binding_table = self.dml.create("CreateBindingTable", 12, None, _IDMLBindingTable)
         self.root_signature = self._root_signature()
         self._pipelines: dict[str, Object] = {}
 
@@ -60,10 +61,10 @@ class Device:
         data, size = c_void_p(blob.call(3, returns=c_void_p)), c_size_t(blob.call(4, returns=c_size_t))
         return self.d3d.create("CreateRootSignature", 16, c_uint32(0), data, size, _ID3D12RootSignature)
 
-    def binding_methods(self) -> list[int]:
+    def binding_methods(self) -> tuple[int, ...]:
         """The vtable entries of CreateBindingTable, BindInputs and RecordDispatch, which all instances share."""
-        table = self.dml.create("CreateBindingTable", 12, None, _IDMLBindingTable)
-        return [com.vtable_entry(owner.address, slot) for owner, slot in ((self.dml, 12), (table, 8), (self.recorder, 8))]
+        methods = (self.dml, 12), (self.binding_table, 8), (self.recorder, 8)
+        return tuple(com.vtable_entry(owner.address, slot) for owner, slot in methods)
 
     def compile(self, descriptor: Any) -> tuple[Dispatchable, Dispatchable]:
         """The compiled operator, and the initializer that must run once before it."""
@@ -81,6 +82,3 @@ class Device:
             desc = struct.pack("PPN32x", self.root_signature.address, start, len(code))
             self._pipelines[shader] = self.d3d.create(f"Compiling {shader}", 11, desc, _ID3D12PipelineState)
         return self._pipelines[shader]
-
-    def check_alive(self) -> None:
-        com.check(self.dml.call(15), "The DirectML device is gone: an earlier call")  # GetDeviceRemovedReason

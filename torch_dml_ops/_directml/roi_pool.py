@@ -1,8 +1,8 @@
 """ROI_POOLING does the pooling. One shader prepares its boxes, and another redoes those that it would get wrong."""
 
+import struct
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -43,19 +43,15 @@ def roi_pool(
     if not output.numel():
         return output, indices
 
-    plan = output_like(input, (boxes, _PLAN_WORDS), torch.int32)
-    rounded = input.new_empty((boxes, _BOX_PITCH))
+    plan, rounded = output_like(input, (boxes, _PLAN_WORDS), torch.int32), input.new_empty((boxes, _BOX_PITCH))
     features = input.contiguous() if input.numel() else plan  # no bin of an empty map is read
     pooling, described = None, _compiled_count(boxes)
     if input.numel() and not with_indices:
         pooling = adapter.operator(_describe, (input.itemsize, shape, described, height, width), features, rounded, output)
-    constants = (
-        *shape,
-        *(boxes, height, width, SHADER_DTYPES[input.dtype]),
-        *(int(np.float32(scale).view(np.uint32)), described if pooling else 0, with_indices),
-    )
+    scale_bits, dtype = int.from_bytes(struct.pack("<f", scale), "little"), SHADER_DTYPES[input.dtype]
+    constants = *shape, boxes, height, width, dtype, scale_bits, described if pooling else 0, with_indices
     adapter.run(
-        adapter.shader("roi_pool_plan", boxes, (rois.to(input.device), plan, rounded), constants),
+        adapter.shader("roi_pool_plan", boxes, (rois.to(input.device) if rois.is_cpu else rois, plan, rounded), constants),
         *([pooling] if pooling else []),
         adapter.shader("roi_pool", words(output), (features, output, plan, plan if indices is None else indices), constants),
     )

@@ -1,5 +1,6 @@
 """Decides whether a call runs on the GPU, or goes through the CPU with a warning."""
 
+import math
 import os
 import threading
 import warnings
@@ -29,7 +30,7 @@ def output_like(input: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Te
     """An empty tensor on the input's device, if DirectML can handle both."""
     if input.dtype is torch.float64:
         raise Unsupported("DirectML has no float64 for these operators")
-    if input.nbytes > MOST_BYTES or torch.Size(shape).numel() * 4 > MOST_BYTES:
+    if input.nbytes > MOST_BYTES or math.prod(shape) * 4 > MOST_BYTES:
         raise Unsupported("a tensor reaches the limit of 2 GiB")
     return input.new_empty(shape, dtype=dtype)
 

@@ -13,11 +13,13 @@ from .. import _cpu, _directml, _portable
 LIBRARY = torch.library.Library("dml", "DEF")
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 FLOATS_AND_UINT8 = (*FLOATS, torch.uint8)
+_REALS = (*FLOATS_AND_UINT8, torch.int64, torch.int32, torch.int16, torch.int8)
+
 # The torch.export-based ONNX exporter has no registry for other packages, but traces the Autograd kernel.
 ONNX_LOWERINGS: dict[str, Callable[..., Any]] = {}
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
-_OUR_KEYS = (torch._C.DispatchKey.CPU, torch._C.DispatchKey.PrivateUse1)
+_OUR_KEYS = (torch._C.DispatchKey.CPU.value, torch._C.DispatchKey.PrivateUse1.value)  # numbers compare faster
 
 
 def backend(tensor: Tensor) -> Any:
@@ -33,7 +35,7 @@ def check_tensor(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtyp
 
 def check_companion(op: str, name: str, tensor: Tensor, input: Tensor) -> None:
     """Boxes, scales and biases may have any real dtype, and may stay on the CPU."""
-    check_tensor(op, name, tensor, (*FLOATS_AND_UINT8, torch.int64, torch.int32, torch.int16, torch.int8))
+    check_tensor(op, name, tensor, _REALS)
     if not tensor.is_cpu and tensor.device != input.device:
         raise ValueError(f"dml::{op}: {name} is on {tensor.device}, but must be on the CPU or on {input.device}")
 
@@ -68,7 +70,7 @@ class Operator(torch.autograd.Function):
 
         def on_autograd(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
             keys = keys & _BELOW_AUTOGRAD
-            plain = keys.highestPriorityTypeId() in _OUR_KEYS
+            plain = keys.highestPriorityTypeId().value in _OUR_KEYS
             if not plain and name in ONNX_LOWERINGS and torch.onnx.is_in_onnx_export() and is_fake(args[0]):
                 return ONNX_LOWERINGS[name](*args)
             if _may_need_derivative(args):

@@ -1,6 +1,8 @@
 """dml::resample, and its adjoint."""
 
 import math
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -23,7 +25,7 @@ def rule_of(mode: str, coordinates: str) -> Rule:
     raise ValueError(f"dml::resample: coordinates must be one of {list(Coordinates.__members__)}, not {coordinates!r}")
 
 
-def axes_of(shape: Any, scales: list[float] | None, size: list[int] | None) -> tuple[Axis, ...]:
+def axes_of(shape: Sequence[Any], scales: Sequence[float] | None, size: Sequence[Any] | None) -> tuple[Axis, ...]:
     """The last axes of an input of this shape, which may be symbolic."""
     if scales is not None and size is not None and len(scales) != len(size):
         raise ValueError(f"dml::resample: scales covers {len(scales)} axes, but size covers {len(size)}")
@@ -46,6 +48,15 @@ def axes_of(shape: Any, scales: list[float] | None, size: list[int] | None) -> t
     return tuple(axes)
 
 
+_cached_axes_of = lru_cache(maxsize=256)(axes_of)
+
+
+def _axes(input: Tensor, scales: list[float] | None, size: list[int] | None) -> tuple[Axis, ...]:
+    if type(input) is not Tensor:  # a fake tensor's sizes may be symbolic, which cannot be hashed
+        return axes_of(input.shape, scales, size)
+    return _cached_axes_of(input.shape, None if scales is None else tuple(scales), None if size is None else tuple(size))
+
+
 def _empty_output(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
     shape = output_shape(input.shape, axes, adjoint)
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=output_format(input))
@@ -66,7 +77,7 @@ class _Resample(Operator):
         coordinates: str = "half_pixel",
     ) -> tuple[tuple[Axis, ...], Rule]:
         check_tensor("resample", "input", input, FLOATS_AND_UINT8)
-        return axes_of(input.shape, scales, size), rule_of(mode, coordinates)
+        return _axes(input, scales, size), rule_of(mode, coordinates)
 
     @staticmethod
     def run(input: Tensor, *args: Any) -> Tensor:
@@ -95,7 +106,7 @@ class _Adjoint(Operator):
         grad: Tensor, scales: list[float] | None, mode: str, input_size: list[int], coordinates: str
     ) -> tuple[tuple[Axis, ...], Rule]:
         check_tensor("resample", "grad", grad, FLOATS)
-        reversed_axes = axes_of(grad.shape, scales, input_size)
+        reversed_axes = _axes(grad, scales, input_size)
         return tuple(Axis(axis.samples, axis.cells, axis.scale) for axis in reversed_axes), rule_of(mode, coordinates)
 
     @staticmethod

@@ -1,6 +1,5 @@
 """dml::roi_pool, dml::roi_pool_with_indices, and the scatter and gather that are their derivatives."""
 
-import math
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from .._cpu.roi_pool import check_boxes
 from .._layout import compute_dtype
 from .operator import FLOATS, Operator, backend, check_companion, check_tensor
 
+_LARGEST_FLOAT = torch.finfo(torch.float32).max
 _MOST_BINS = 2**16  # a side
 _MOST_CELLS = 2**31 - 1  # a plane: indices are int32
 
@@ -31,8 +31,8 @@ def _check_tensors(input: Tensor, rois: Tensor, name: str = "input") -> None:
 
 def _check(input: Tensor, rois: Tensor, scale: float, height: int, width: int) -> None:
     _check_tensors(input, rois)
-    if not math.isfinite(scale):
-        raise ValueError(f"dml::roi_pool: spatial_scale must be finite, not {scale}")
+    if not abs(scale) <= _LARGEST_FLOAT:
+        raise ValueError(f"dml::roi_pool: spatial_scale must be finite in float32, not {scale}")
     if not (1 <= height <= _MOST_BINS and 1 <= width <= _MOST_BINS):
         raise ValueError(f"dml::roi_pool: each side of output_size must be 1 to {_MOST_BINS}, not {(height, width)}")
 

@@ -16,10 +16,10 @@ def _check(input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float
         raise ValueError(f"dml::value_scale_2d: input must be [N, C, H, W] or [C, H, W], not {list(input.shape)}")
     channels = input.shape[-3]
     for name, values in (("scale", scale), ("bias", bias)):
-        count = values.numel() if isinstance(values, Tensor) else len(values)
+        count = len(values) if isinstance(values, list) else values.numel()
         if count != 1 and count != channels:
             raise ValueError(f"dml::value_scale_2d: {name} has {count} values, but input has {channels} channel(s)")
-        if isinstance(values, Tensor):
+        if not isinstance(values, list):
             check_companion("value_scale_2d", name, values, input)
             if values.dim() > 1 and count != 1 and values.shape not in ((count, 1, 1), (1, count, 1, 1)):
                 raise ValueError(f"dml::value_scale_2d: {name} must be [C] or [C, 1, 1], not {list(values.shape)}")
@@ -120,8 +120,12 @@ def _numbers(values: Tensor | float | int | list[float]) -> list[float] | None:
 def _eager_numbers(values: Any) -> list[float] | None:
     """Eager callers also bring tuples, arrays and lists of tensors."""
     values = values.tolist() if hasattr(values, "tolist") else values
-    values = values if isinstance(values, (list, tuple, range)) else [values]
-    return None if any(isinstance(value, Tensor) for value in values) else [float(value) for value in values]
+    numbers = []
+    for value in values if isinstance(values, (list, tuple, range)) else (values,):
+        if not isinstance(value, float) and isinstance(value, Tensor):  # the second test alone is slow
+            return None
+        numbers.append(float(value))
+    return numbers
 
 
 def _tensor(values: Tensor | float | int | list[float]) -> Tensor:
