@@ -6,6 +6,7 @@ They use neither Python's nor torch's ABI, so one wheel serves every version of 
 
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -47,6 +48,11 @@ class BuildLibraries(build_ext):
         subprocess.run([*compiler, *ext.sources, "-o", output], check=True)
         for import_library in output.parent.glob("*.lib"):
             import_library.unlink()
+
+    def run(self) -> None:
+        super().run()
+        if self.platform not in TARGETS or self.platform == sysconfig.get_platform().replace("-", "_"):
+            self.copy_extensions_to_source()  # Python started in a clone imports the clone, not the installed copy
 
 
 class WheelForEveryPython(bdist_wheel):

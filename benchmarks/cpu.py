@@ -66,7 +66,9 @@ def scaling(name: str, work: Workload) -> list[str]:
         tenth = replace(work, boxes=math.ceil(work.boxes / 10))
     else:
         work_of = {"shape": (*work.shape[:2], work.shape[2] // 10, work.shape[3])}
-        tenth = replace(work, **work_of, **({"size": (work.size[0] // 10, work.size[1])} if hasattr(work, "size") else {}))
+        tenth = replace(
+            work, **work_of, **({"size": (work.size[0] // 10, work.size[1])} if hasattr(work, "size") else {})
+        )
     calls = {"ours": partial(work.ours, *work.inputs), "floor": memory_floor(work.inputs[0], work.ours(*work.inputs))}
     candidates = {f"{who} {count}": on_threads(count, call) for who, call in calls.items() for count in (1, 2)}
     times = interleaved({**candidates, "tenth": on_threads(2, partial(tenth.ours, *tenth.inputs))})
@@ -80,13 +82,26 @@ def one_small_box(channels: int) -> list[str]:
     work = RoiPool((1, channels, 38, 63), 1, 16, max_side=64)
     stock = partial(torchvision.ops.roi_pool, *work.inputs, 7, 1 / 16)
     times = interleaved({"ours": partial(work.ours, *work.inputs), "stock": stock})
-    row = [str(channels), *(f"{seconds * 1e6:.1f}" for seconds in times.values()), f"{times['stock'] / times['ours']:.2f}×"]
+    row = [
+        str(channels),
+        *(f"{seconds * 1e6:.1f}" for seconds in times.values()),
+        f"{times['stock'] / times['ours']:.2f}×",
+    ]
     print("one small box", *row, sep="  ", flush=True)
     return row
 
 
 def sections(only: str, results: list[Result]) -> Iterator[str]:
-    header = ["Workload", "Ours, ms", "Floor, ms", "torch or torchvision, ms", "Fastest peer, ms", "Peer", "Speed-up", "Target"]
+    header = [
+        "Workload",
+        "Ours, ms",
+        "Floor, ms",
+        "torch or torchvision, ms",
+        "Fastest peer, ms",
+        "Peer",
+        "Speed-up",
+        "Target",
+    ]
     groups = {"Forward": MAIN, "Other shapes": OTHER_SHAPES, "Training": TRAINING, "Layouts and dtypes": FORMATS}
     for title, group in groups.items():
         measured = [measure(name, replace(work)) for name, work in group.items() if only in f"{title} {name}"]

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 import torch
-
+from timing import Candidates
 from torch import Tensor
 from torchvision.transforms.v2.functional import normalize
-from timing import Candidates
 from workloads import Resample, RoiPool, ValueScale, Workload
 
 Node = tuple[str, list[str], str, dict[str, Any]]  # operator, inputs, output, attributes

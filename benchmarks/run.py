@@ -20,7 +20,8 @@ def machine(packages: list[str]) -> str:
     cpuinfo = Path("/proc/cpuinfo")
     found = re.search(r"model name\s*: (.*)", cpuinfo.read_text()) if cpuinfo.exists() else None
     versions = ", ".join(f"{name} {metadata.version(name)}" for name in ["torch", "torchvision", *packages])
-    return f"{found[1] if found else platform.processor()}, {INSTRUCTION_SET}, {THREADS} threads, {platform.system()}; {versions}"
+    processor = found[1] if found else platform.processor()
+    return f"{processor}, {INSTRUCTION_SET}, {THREADS} threads, {platform.system()}; {versions}"
 
 
 def draw_chart(results: list, path: Path) -> None:
@@ -28,13 +29,18 @@ def draw_chart(results: list, path: Path) -> None:
 
     figure = Figure(figsize=(8, 6), layout="constrained")
     axes = figure.subplots()
-    for shift, label, colour, field in ((-0.2, "torch or torchvision", "#b8c4d0", "stock"), (0.2, "the fastest peer", "#1f6fb4", "peer")):
+    for shift, label, colour, field in (
+        (-0.2, "torch or torchvision", "#b8c4d0", "stock"),
+        (0.2, "the fastest peer", "#1f6fb4", "peer"),
+    ):
         ratios = [getattr(result, field) / result.ours for result in results]
         bars = axes.barh([row + shift for row in range(len(results))], ratios, 0.4, color=colour, label=f"over {label}")
         axes.bar_label(bars, fmt="%.1f×", padding=2, fontsize=8)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(results)), [result.name for result in results])
-    axes.set(xscale="log", xlim=(0.5, None), xlabel=f"Speed-up on {THREADS} CPU threads", ylim=(len(results) - 0.4, -0.6))
+    axes.set(
+        xscale="log", xlim=(0.5, None), xlabel=f"Speed-up on {THREADS} CPU threads", ylim=(len(results) - 0.4, -0.6)
+    )
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.spines[["top", "right"]].set_visible(False)
     axes.legend(loc="lower right", frameon=False)
@@ -45,7 +51,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "directml"], default="cpu")
     parser.add_argument("--only", default="", help="just print the rows whose section or name holds this text")
-    parser.add_argument("--output", type=Path, default=Path(__file__).parent.parent / "docs/benchmarks", help="a folder")
+    parser.add_argument(
+        "--output", type=Path, default=Path(__file__).parent.parent / "docs/benchmarks", help="a folder"
+    )
     args = parser.parse_args()
     torch.set_num_threads(THREADS)
 

@@ -30,7 +30,8 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "directml: needs torch-directml and an adapter")
-    config.addinivalue_line("markers", "counters: needs the test device's traffic counters")
+    config.addinivalue_line("markers", "counters: needs the Linux test device, with its traffic counters and headers")
+    config.addinivalue_line("markers", "toolchain: needs a C++ compiler")
     config.addinivalue_line("markers", "kernels: runs again for each instruction set, and under the sanitizers")
 
 
@@ -66,7 +67,12 @@ def our_device(request):
 
 
 @pytest.fixture(
-    params=["cpu", pytest.param("directml", marks=pytest.mark.directml), "portable", *["cuda"] * torch.cuda.is_available()]
+    params=[
+        "cpu",
+        pytest.param("directml", marks=pytest.mark.directml),
+        "portable",
+        *["cuda"] * torch.cuda.is_available(),
+    ]
 )
 def device(request, monkeypatch):
     """Those, and the route of every other device, which `portable` takes with CPU tensors."""
@@ -90,8 +96,7 @@ def counters(directml):
         torch.ones(1).to(directml).cpu()  # flushes
         before = [read(i) for i in range(4)]
         function()
-        names = "dispatches", "submissions", "uploaded", "read_back"
-        return {name: read(i) - before[i] for i, name in enumerate(names)}
+        return {name: read(i) - before[i] for name, i in (("dispatches", 0), ("uploaded", 2), ("read_back", 3))}
 
     return measure
 

@@ -93,7 +93,10 @@ def test_half_sums_are_float32(our_device):
 
 
 COUNTERPARTS = [
-    (lambda x, rois: dml.roi_pool(x, rois, 2), lambda x, rois: torchvision.ops.roi_pool(x.float(), rois, 2).to(x.dtype)),
+    (
+        lambda x, rois: dml.roi_pool(x, rois, 2),
+        lambda x, rois: torchvision.ops.roi_pool(x.float(), rois, 2).to(x.dtype),
+    ),
     (lambda x, _: dml.interpolate(x, 7, mode="bilinear"), lambda x, _: F.interpolate(x, 7, mode="bilinear")),
     (lambda x, _: dml.value_scale_2d(x, 2, 0), lambda x, _: x * 2),
 ]

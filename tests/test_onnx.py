@@ -19,7 +19,10 @@ def export(request, tmp_path):
         names, path = [f"input{i}" for i in range(len(args))], str(tmp_path / "model.onnx")
         dynamic = dynamic or [[]] * len(args)
         if request.param == "dynamo":
-            options = {"dynamo": True, "dynamic_shapes": [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic]}
+            options = {
+                "dynamo": True,
+                "dynamic_shapes": [dict.fromkeys(axes, torch.export.Dim.DYNAMIC) for axes in dynamic],
+            }
         else:
             options = {"dynamo": False, "dynamic_axes": dict(zip(names, dynamic, strict=True))}
         torch.onnx.export(model.eval(), args, path, input_names=names, **options)
@@ -28,7 +31,9 @@ def export(request, tmp_path):
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
 
         def run(*args):
-            return list(map(torch.from_numpy, session.run(None, {n: a.numpy() for n, a in zip(names, args, strict=True)})))
+            return list(
+                map(torch.from_numpy, session.run(None, {n: a.numpy() for n, a in zip(names, args, strict=True)}))
+            )
 
         return {node.op_type for node in nodes}, run
 

@@ -71,7 +71,9 @@ def test_quiet_in_a_new_process(torchvision_is):
 
 @pytest.mark.parametrize("axes", [1, 2, 3])
 @pytest.mark.parametrize("options", [{"size": 7}, {"scale_factor": 1.7}])
-@pytest.mark.parametrize(("mode", "align"), [("nearest", None), ("nearest-exact", None), ("linear", False), ("linear", True)])
+@pytest.mark.parametrize(
+    ("mode", "align"), [("nearest", None), ("nearest-exact", None), ("linear", False), ("linear", True)]
+)
 def test_resizes(directml, axes, options, mode, align):
     mode = ["linear", "bilinear", "trilinear"][axes - 1] if mode == "linear" else mode
     x = torch.randn(2, 3, *[5, 4, 6][:axes])

@@ -198,7 +198,11 @@ def test_empty_features(device, shape):
 
 def test_boxes_as_users_bring_them(device):
     x = torch.randn(3, 4, 9, 9)
-    boxes = [torch.tensor([[1, 2, 7, 8], [0, 0, 3, 3]]), torch.zeros(0, 4, dtype=torch.long), torch.tensor([[2, 2, 5, 8]])]
+    boxes = [
+        torch.tensor([[1, 2, 7, 8], [0, 0, 3, 3]]),
+        torch.zeros(0, 4, dtype=torch.long),
+        torch.tensor([[2, 2, 5, 8]]),
+    ]
     expected = torchvision.ops.roi_pool(x, [each.float() for each in boxes], 3)
     for dtype in (torch.int64, torch.int32, torch.float16, torch.float32):
         moved = [each.to(dtype).to(device) for each in boxes]

@@ -78,13 +78,16 @@ def test_fx_has_one_leaf_for_each_call(our_device):
     assert_like_eager(traced, model, our_device)
 
 
+@pytest.mark.toolchain
 def test_compile():
     model = Detector()
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     with torch._dynamo.config.patch(error_on_recompile=True):
         assert_like_eager(compiled, model, sizes=[(7, 12), (9, 12), (30, 12), (8, 17)])
     args = detector_inputs(7)
-    torch.testing.assert_close(*(torch.autograd.grad(each(*args).sum(), model.scale.scale) for each in (compiled, model)))
+    torch.testing.assert_close(
+        *(torch.autograd.grad(each(*args).sum(), model.scale.scale) for each in (compiled, model))
+    )
 
 
 def test_compile_with_a_list_of_boxes():

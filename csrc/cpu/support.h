@@ -92,7 +92,7 @@ struct Threads {
     using GompParallel = void(void (*)(void*), void*, unsigned, unsigned);
     ((GompParallel*)fork)([](void* data) { (*(Work*)data)(); }, &work, 0, 0);
 #else
-    static struct { int32_t reserved, flags = 2, more[2]; const char* source = ";unknown;unknown;0;0;;"; } location;
+    static struct { int32_t fields[4]; const char* source; } location{{0, 2}, ";unknown;unknown;0;0;;"};  // ident_t
     using KmpcForkCall = void(void*, int32_t, void (*)(int32_t*, int32_t*, void*), ...);
     ((KmpcForkCall*)fork)(&location, 1, [](int32_t*, int32_t*, void* data) { (*(Work*)data)(); }, &work);
 #endif

@@ -67,6 +67,7 @@ Buffer buffer_of(const Carrier& carrier, char* impl) {
   if (void* core = *(void**)(impl + carrier.core_offset)) {
     call(core, carrier.refresh_slot);
     call(core, carrier.buffer_slot, &buffer.resource, &buffer.offset, &buffer.size);
+    if (buffer.resource) call<uint32_t>(buffer.resource, kRelease);  // it came with a reference; the tensor has its own
   }
   return buffer;
 }

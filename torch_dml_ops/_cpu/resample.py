@@ -38,7 +38,7 @@ def _plan(
     if layout is torch.contiguous_format:
         in_memory = [Axis(math.prod(leading), math.prod(leading)), *axes]
     else:
-        batch, channels, *spatial = [*(Axis(size, size) for size in leading), *axes]
+        batch, channels, *spatial = [Axis(size, size) for size in leading] + list(axes)
         in_memory = [batch, *spatial, channels]
     fields = chain(*[Axis(1, 1)] * (_AXES - len(in_memory)), *in_memory)
     return output_shape(shape, axes, adjoint), struct.pack("4q" + "qqd" * _AXES, adjoint, *rule, _FUSED, *fields)

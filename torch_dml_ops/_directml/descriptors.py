@@ -55,7 +55,13 @@ _SAMPLING = {
 }
 
 RoiPooling = _operator(
-    "ROI_POOLING", 59, InputTensor=_TENSOR, ROITensor=_TENSOR, OutputTensor=_TENSOR, SpatialScale=c_float, PooledSize=Size2d
+    "ROI_POOLING",
+    59,
+    InputTensor=_TENSOR,
+    ROITensor=_TENSOR,
+    OutputTensor=_TENSOR,
+    SpatialScale=c_float,
+    PooledSize=Size2d,
 )
 ValueScale2d = _operator("VALUE_SCALE_2D", 65, **_IN_OUT, Scale=c_float, ChannelCount=c_uint32, Bias=_FLOATS)
 Resample = _operator("RESAMPLE", 96, **_IN_OUT, InterpolationMode=c_int32, ScaleCount=c_uint32, Scales=_FLOATS)

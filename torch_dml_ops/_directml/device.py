@@ -36,7 +36,9 @@ def _dispatchable(target: Object) -> Dispatchable:
     # A returned struct's address goes after `this` on Windows, and before it elsewhere.
     args = (target, byref(needs)) if com.WINDOWS else (byref(needs), target)
     com.method(target.address, 8, None)(*args)  # GetBindingProperties
-    return Dispatchable(target, needs.RequiredDescriptorCount, needs.TemporaryResourceSize, needs.PersistentResourceSize)
+    return Dispatchable(
+        target, needs.RequiredDescriptorCount, needs.TemporaryResourceSize, needs.PersistentResourceSize
+    )
 
 
 class Device:

@@ -1,4 +1,4 @@
-"""RESAMPLE where it gives the CPU's result, then RESAMPLE1 or RESAMPLE_GRAD, then a shader that reads the CPU's tables."""
+"""RESAMPLE where it gives the CPU's result, else RESAMPLE1 or RESAMPLE_GRAD, else a shader on the CPU's tables."""
 
 import math
 from functools import lru_cache
@@ -52,7 +52,9 @@ def _gradient_is_exact(axis: Axis, rule: Rule) -> bool:
     """RESAMPLE_GRAD misses the samples of a repeated edge, and rounds nearest ones its own way."""
     if axis.scale not in (0, axis.samples / axis.cells):
         return False
-    return rule.linear or (axis.samples % axis.cells == 0 and _mapping(axis, rule) == _Mapping(axis.samples / axis.cells))
+    return rule.linear or (
+        axis.samples % axis.cells == 0 and _mapping(axis, rule) == _Mapping(axis.samples / axis.cells)
+    )
 
 
 def _describe(item_size: int, shape: tuple[int, ...], axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Any:

@@ -32,6 +32,9 @@ def output_like(input: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Te
         raise Unsupported("DirectML has no float64 for these operators")
     if input.nbytes > MOST_BYTES or math.prod(shape) * 4 > MOST_BYTES:
         raise Unsupported("a tensor reaches the limit of 2 GiB")
+    if dtype is torch.float16:  # for which torch-directml's plain empty() dispatches a cast
+        strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
+        return torch.empty_strided(shape, strides, dtype=dtype, device=input.device)
     return input.new_empty(shape, dtype=dtype)
 
 

@@ -18,19 +18,27 @@ def _describe(item_size: int, shape: tuple[int, ...], scale: float, *bias: float
     return descriptors.ValueScale2d(values, values, scale, len(bias), descriptors.floats(bias))
 
 
+def by_shader(
+    adapter: Adapter, input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float], output: Tensor
+) -> Tensor:
+    scale, bias = beside(input, scale).contiguous(), beside(input, bias).contiguous()
+    dtypes = SHADER_DTYPES[input.dtype], SHADER_DTYPES[output.dtype]
+    constants = output.numel(), *dtypes, input.shape[-2] * input.shape[-1], scale.numel(), bias.numel()
+    adapter.run(adapter.shader("value_scale_2d", words(output), (input, output, scale, bias), constants))
+    return output
+
+
 @or_through(_cpu.value_scale_2d)
 def value_scale_2d(adapter: Adapter, input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float]) -> Tensor:
     shape = input.shape
     output = output_like(input, shape, scaled_dtype(input.dtype))
-    if not output.numel():
+    if 0 in shape:
         return output
-    input, step = input.contiguous(), None
-    if isinstance(scale, list) and isinstance(bias, list) and len(bias) in (1, 3) and input.is_floating_point():
-        step = adapter.operator(_describe, (input.itemsize, shape, *scale, *bias), input, output)
-    if not step:
-        scale, bias = beside(input, scale).contiguous(), beside(input, bias).contiguous()
-        dtypes = SHADER_DTYPES[input.dtype], SHADER_DTYPES[output.dtype]
-        constants = output.numel(), *dtypes, shape[-2] * shape[-1], scale.numel(), bias.numel()
-        step = adapter.shader("value_scale_2d", words(output), (input, output, scale, bias), constants)
-    adapter.run(step)
-    return output
+    input = input.contiguous()
+    compiled_in = (
+        isinstance(scale, list) and isinstance(bias, list) and len(bias) in (1, 3) and input.is_floating_point()
+    )
+    if compiled_in and (step := adapter.operator(_describe, (input.itemsize, shape, *scale, *bias), input, output)):
+        adapter.run(step)
+        return output
+    return by_shader(adapter, input, scale, bias, output)

@@ -70,15 +70,14 @@ class ScriptGraph:
         return self.context.op("Cast", value, to_i=JitScalarType.from_dtype(dtype).onnx_type())
 
     def node(self, op: str, inputs: list[Any], shape: Shape, **attributes: Any) -> Any:
-        empty = [] if self.context.opset < 13 else None  # earlier opsets cannot leave an input out
-        inputs = [self._absent(empty) if value is None else value for value in inputs]
+        inputs = [self._absent() if value is None else value for value in inputs]
         suffixes = {str: "s", float: "f", int: "i", list: "i"}
         return self.context.op(op, *inputs, **{f"{name}_{suffixes[type(v)]}": v for name, v in attributes.items()})
 
-    def _absent(self, empty: list[float] | None) -> Any:
-        if empty is None:
-            return symbolic_helper._optional_input_placeholder_tensor(self.context)
-        return self.constant(empty, torch.float32)
+    def _absent(self) -> Any:
+        if self.context.opset < 13:  # Resize could not leave an input out
+            return self.constant([], torch.float32)
+        return symbolic_helper._optional_input_placeholder_tensor(self.context)
 
     def sizes(self, input: Any, size: Shape) -> Any:
         ends = self.constant([0], torch.int64), self.constant([-len(size)], torch.int64)

@@ -61,7 +61,11 @@ def _from_table(graph: Graph, input: Any, dim: int, axis: Axis, rule: Rule) -> A
         return graph.node("Mul", [picked, graph.constant(column, graph.dtype(input))], shape) if rule.linear else picked
 
     first = pick(cells, 1 - fractions)
-    return graph.node("Add", [first, pick((cells + 1).clip(0, axis.cells - 1), fractions)], shape) if rule.linear else first
+    return (
+        graph.node("Add", [first, pick((cells + 1).clip(0, axis.cells - 1), fractions)], shape)
+        if rule.linear
+        else first
+    )
 
 
 def _resample(

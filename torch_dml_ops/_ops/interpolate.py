@@ -13,7 +13,7 @@ def _per_axis(value: Any, axes: int, number: type) -> Any:
     """A list from whatever eager callers bring: a number, a tuple, a torch.Size, an array."""
     if value is None:
         return None
-    values = list(value) if isinstance(value, (list, tuple)) or getattr(value, "ndim", 0) else [value] * axes
+    values = list(value) if isinstance(value, (list, tuple)) or getattr(value, "ndim", False) else [value] * axes
     return [float(each) for each in values] if number is float else values
 
 

@@ -54,7 +54,9 @@ _cached_axes_of = lru_cache(maxsize=256)(axes_of)
 def _axes(input: Tensor, scales: list[float] | None, size: list[int] | None) -> tuple[Axis, ...]:
     if type(input) is not Tensor:  # a fake tensor's sizes may be symbolic, which cannot be hashed
         return axes_of(input.shape, scales, size)
-    return _cached_axes_of(input.shape, None if scales is None else tuple(scales), None if size is None else tuple(size))
+    return _cached_axes_of(
+        input.shape, None if scales is None else tuple(scales), None if size is None else tuple(size)
+    )
 
 
 def _empty_output(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
@@ -88,8 +90,8 @@ class _Resample(Operator):
         return _empty_output(input, *_Resample.plan(input, *args), False)
 
     @staticmethod
-    def setup_context(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
-        ctx.shape, ctx.constants = args[0].shape, args[1:]
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.shape, ctx.constants = inputs[0].shape, inputs[1:]
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
@@ -99,7 +101,9 @@ class _Resample(Operator):
 
 
 class _Adjoint(Operator):
-    schema = "_resample_backward(Tensor grad, float[]? scales, str mode, SymInt[] input_size, str coordinates) -> Tensor"
+    schema = (
+        "_resample_backward(Tensor grad, float[]? scales, str mode, SymInt[] input_size, str coordinates) -> Tensor"
+    )
 
     @staticmethod
     def plan(

@@ -67,7 +67,9 @@ def _pool(input: Tensor, rois: Tensor, scale: float, height: int, width: int, wi
 
 
 class _Pool(Operator):
-    schema = "roi_pool(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, SymInt pooled_width) -> Tensor"  # noqa: E501
+    schema = (
+        "roi_pool(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, SymInt pooled_width) -> Tensor"
+    )
 
     @staticmethod
     def run(input: Tensor, rois: Tensor, scale: float, height: int, width: int) -> Tensor:
@@ -207,6 +209,8 @@ def _number_boxes(boxes: list[Tensor]) -> Tensor:
         raise ValueError("dml::roi_pool: boxes is an empty list; for no boxes pass a [0, 5] tensor")
     rows = []
     for image, corners in enumerate(boxes):
+        if not isinstance(corners, Tensor):
+            raise TypeError(f"dml::roi_pool: boxes[{image}] must be a tensor, unless boxes itself is one")
         if corners.dim() != 2 or corners.size(1) != 4:
             raise ValueError(f"dml::roi_pool: boxes[{image}] must have shape [L, 4], not {list(corners.shape)}")
         exact = corners if corners.dtype == torch.float64 else corners.float()  # a half would round the index
@@ -215,7 +219,9 @@ def _number_boxes(boxes: list[Tensor]) -> Tensor:
     return torch.cat(rows) if len(rows) > 0 else boxes[0].new_empty((0, 5))
 
 
-def roi_pool(input: Tensor, boxes: Tensor | list[Tensor], output_size: BroadcastingList2[int], spatial_scale: float = 1.0) -> Tensor:
+def roi_pool(
+    input: Tensor, boxes: Tensor | list[Tensor], output_size: BroadcastingList2[int], spatial_scale: float = 1.0
+) -> Tensor:
     """Max-pool each box of `input` [N, C, H, W] to `output_size`, as torchvision.ops.roi_pool does.
 
     `boxes` is a [K, 5] tensor of (batch index, x1, y1, x2, y2), or a list of one [L, 4] tensor per image.
@@ -223,7 +229,9 @@ def roi_pool(input: Tensor, boxes: Tensor | list[Tensor], output_size: Broadcast
     """
     if has_torch_function_variadic(input, boxes):
         return handle_torch_function(roi_pool, (input, boxes), input, boxes, output_size, spatial_scale)
-    size: list[int] = torch.nn.modules.utils._pair(output_size)
+    size: list[int] = output_size  # TorchScript has made a pair of it
+    if not torch.jit.is_scripting():
+        size = list(output_size) if hasattr(output_size, "__len__") else [output_size] * 2
     if len(size) != 2:
         raise ValueError(f"dml::roi_pool: output_size must be an int or (height, width), not {output_size}")
     rois = boxes if isinstance(boxes, Tensor) else _number_boxes(boxes)

@@ -190,7 +190,10 @@ class ValueScale2d(torch.nn.Module):
     bias: Tensor
 
     def __init__(
-        self, scale: Tensor | float | list[float] = 1.0, bias: Tensor | float | list[float] = 0.0, learnable: bool = False
+        self,
+        scale: Tensor | float | list[float] = 1.0,
+        bias: Tensor | float | list[float] = 0.0,
+        learnable: bool = False,
     ) -> None:
         super().__init__()
         for name, values in (("scale", scale), ("bias", bias)):
@@ -204,4 +207,6 @@ class ValueScale2d(torch.nn.Module):
         return value_scale_2d(input, self.scale, self.bias)
 
     def extra_repr(self) -> str:
-        return f"channels={max(len(self.scale), len(self.bias))}, learnable={isinstance(self.scale, torch.nn.Parameter)}"
+        return (
+            f"channels={max(len(self.scale), len(self.bias))}, learnable={isinstance(self.scale, torch.nn.Parameter)}"
+        )

@@ -1,0 +1,312 @@
+"""That the descriptors do the work, that nothing leaves the GPU, and that the way in is safe."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import assert_equal, detector_inputs, ops, run_python
+
+import torch_dml_ops as dml
+from torch_dml_ops._directml import adapter, bridge, descriptors, route
+from torch_dml_ops._directml.com import DirectMLError
+from torch_dml_ops._directml.device import Device
+
+CALLS = {
+    "roi_pool": lambda x, rois: dml.roi_pool(x, rois, 3, 0.5),
+    "roi_pool list": lambda x, rois: dml.roi_pool(x, [rois[:, 1:]], 3, 0.5),
+    "linear": lambda x, _: dml.resample(x, [2, 1.5], "linear"),
+    "align_corners": lambda x, _: dml.interpolate(x, 17, mode="bilinear", align_corners=True),
+    "nearest": lambda x, _: dml.interpolate(x, scale_factor=2),
+    "nearest halved": lambda x, _: dml.interpolate(x, scale_factor=0.5),
+    "four axes": lambda x, _: dml.resample(x.view(2, 3, 2, 6, 12), [1.5] * 4, "linear"),
+    "value_scale_2d": lambda x, _: dml.value_scale_2d(x, 2, [1, 2, 3]),
+    "normalize": lambda x, _: dml.normalize(x, [1, 2, 3], [4, 5, 6]),
+}
+
+
+@pytest.fixture
+def inputs(directml):
+    return [each.to(directml) for each in detector_inputs()]
+
+
+@pytest.fixture
+def new_adapter(directml):
+    """An adapter with nothing cached, which goes through its self-check again."""
+
+    def forget():
+        torch.ones(1).to(directml).cpu()  # the GPU must be done with the old one
+        route.adapter_or_reason.cache_clear()
+
+    forget()
+    yield
+    forget()
+
+
+@pytest.fixture
+def compiled(monkeypatch, directml, new_adapter):
+    """The names of the descriptors that reach DirectML. Each is first given to compiled.tamper."""
+    route.adapter_or_reason(directml)
+    names, compile = type("Names", (list,), {"tamper": lambda self, descriptor: None})(), Device.compile
+
+    def spy(self, descriptor):
+        names.append(type(descriptor).__name__.removeprefix("DML_").removesuffix("_OPERATOR_DESC"))
+        names.tamper(descriptor)
+        return compile(self, descriptor)
+
+    monkeypatch.setattr(Device, "compile", spy)
+    return names
+
+
+def assert_all_calls_work(inputs):
+    for call in CALLS.values():
+        torch.testing.assert_close(call(*inputs).cpu(), call(*(each.cpu() for each in inputs)))
+
+
+@pytest.mark.parametrize(
+    ("name", "descriptor", "field", "value", "tampered"),
+    [
+        ("roi_pool", "ROI_POOLING", "SpatialScale", 0.0, lambda x, rois: dml.roi_pool(x, rois, 3, 0.0)),
+        ("linear", "RESAMPLE", "InterpolationMode", 0, lambda x, _: dml.resample(x, [2, 1.5])),
+        ("value_scale_2d", "VALUE_SCALE_2D", "Scale", 5.0, lambda x, _: dml.value_scale_2d(x, 5, [1, 2, 3])),
+    ],
+)
+def test_the_descriptor_makes_the_result(inputs, compiled, name, descriptor, field, value, tampered):
+    """With one of its fields changed on the way to DirectML, the result changes to match."""
+    compiled.tamper = lambda each: setattr(each, field, value)
+    actual, expected = CALLS[name](*inputs).cpu(), tampered(*(each.cpu() for each in inputs))
+    assert compiled == [descriptor]
+    # Every third column of that resample lies on a boundary, where the bare descriptor may pick either cell.
+    torch.testing.assert_close(actual[..., ::3], expected[..., ::3])
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("align_corners", ["RESAMPLE1", "RESAMPLE_GRAD"]),
+        ("nearest", ["RESAMPLE", "RESAMPLE_GRAD"]),
+        ("nearest halved", ["RESAMPLE1"]),
+        ("four axes", []),
+    ],
+)
+def test_sibling_descriptors(inputs, compiled, name, expected):
+    CALLS[name](inputs[0].requires_grad_(), inputs[1]).sum().backward()
+    assert compiled == expected
+
+
+def test_a_new_box_count_seldom_compiles(inputs, compiled, directml):
+    for count in range(200, 400):
+        dml.roi_pool(inputs[0], torch.zeros(count, 5).to(directml), 2)
+    assert len(compiled) == 9
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", CALLS)
+def test_nothing_leaves_the_gpu(inputs, counters, name, dtype):
+    x, rois = inputs[0].to(dtype), inputs[1]
+    leaf, grad = x.detach().requires_grad_(), torch.ones_like(CALLS[name](x, rois))
+    forward = counters(lambda: CALLS[name](x, rois))
+    training = counters(lambda: torch.autograd.grad(CALLS[name](leaf, rois), leaf, grad))
+    for cost in (forward, training):
+        assert (cost["uploaded"], cost["read_back"]) == (0, 0)
+    if not name.startswith("roi_pool"):
+        assert forward["dispatches"] == 1
+
+
+def test_learnable_scales_stay_on_the_gpu(inputs, counters, directml):
+    module = dml.ValueScale2d(2, [1, 2, 3], learnable=True).to(directml)
+    cost = counters(lambda: module(inputs[0]).sum().backward())
+    assert (cost["uploaded"], cost["read_back"]) == (0, 0)
+
+
+def test_the_counters_see_the_cpu_route(inputs, counters):
+    doubled = inputs[0].double()
+    with pytest.warns(RuntimeWarning, match="no float64"):
+        cost = counters(lambda: CALLS["value_scale_2d"](doubled, None))
+    assert min(cost["uploaded"], cost["read_back"]) >= doubled.nbytes
+
+
+def test_layouts_match_the_header(counters):
+    include = Path(os.environ["SOFTGPU_HLSL"]).parent / "usr/include"
+    checks = [f"{name} == {value}" for name, value in vars(descriptors).items() if name.startswith("DML_")]
+    for struct in vars(descriptors).values():
+        if isinstance(struct, type) and hasattr(struct, "_fields_"):
+            name = struct.__name__
+            checks.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
+            for field, kind in struct._fields_:
+                checks.append(f"offsetof({name}, {field}) == {getattr(struct, field).offset}")
+                checks.append(f"sizeof({name}::{field}) == {ctypes.sizeof(kind)}")
+                checks.append(f"std::is_same_v<decltype({name}::{field}), float> == {int(kind is ctypes.c_float)}")
+            if hasattr(struct, "operator_type"):
+                checks.append(f"DML_OPERATOR_{name[4:].removesuffix('_OPERATOR_DESC')} == {struct.operator_type}")
+    headers = ["cstddef", "type_traits", "wsl/winadapter.h", "directx/d3d12.h", "directx/DirectML.h"]
+    source = [f"#include <{header}>" for header in headers] + [f"static_assert({check});" for check in checks]
+    command = [
+        "g++",
+        "-std=c++17",
+        "-fsyntax-only",
+        "-xc++",
+        "-",
+        *(f"-I{include / d}" for d in ("", "wsl/stubs", "directx")),
+    ]
+    done = subprocess.run(command, input="\n".join(source), capture_output=True, text=True)
+    assert len(checks) > 100
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_view_sees_writes_to_its_base(inputs):
+    x = inputs[0]
+    view = x[1:]
+    x.add_(1)
+    assert_equal(dml.value_scale_2d(view, 1, 0), x.cpu()[1:])
+
+
+@pytest.mark.parametrize(
+    ("reason", "sabotage"),
+    [
+        ("TORCH_DML_OPS_FORCE_CPU is set", lambda patch: patch.setenv("TORCH_DML_OPS_FORCE_CPU", "1")),
+        ("only .* are tested", lambda patch: patch.setattr(bridge.metadata, "version", lambda name: "0.3.0")),
+        ("the self-check gave", lambda patch: patch.setattr(descriptors, "floats", lambda _: (ctypes.c_float * 1)(9))),
+    ],
+)
+def test_the_cpu_route_warns_once_and_is_right(inputs, new_adapter, monkeypatch, reason, sabotage):
+    sabotage(monkeypatch)
+    with pytest.warns(RuntimeWarning, match=reason) as caught:
+        assert_all_calls_work(inputs)
+    assert len(caught) == 3
+    with pytest.warns(RuntimeWarning, match="roi_pool_backward"):
+        CALLS["roi_pool"](inputs[0].requires_grad_(), inputs[1]).sum().backward()
+    assert inputs[0].grad.device == inputs[0].device
+
+
+@pytest.mark.parametrize(
+    ("reason", "shape", "dtype", "call"),
+    [
+        ("no float64", (1, 3, 4, 4), torch.float64, lambda x: dml.resample(x, [2, 2], "linear")),
+        (r"2\^22 cells", (1, 1, 2049, 2048), torch.float32, lambda x: dml.roi_pool(x, torch.ones(1, 5) - 1, 1)),
+        (
+            r"2\^22 samples",
+            (2049, 2048),
+            torch.float32,
+            lambda x: ops._resample_backward(x, None, "nearest", [1, 1], "half_pixel"),
+        ),
+        ("2 GiB", (1, 1, 64, 64), torch.float32, lambda x: dml.value_scale_2d(x, 2, 1)),
+    ],
+)
+def test_past_a_limit_comes_the_cpu_route(directml, monkeypatch, reason, shape, dtype, call):
+    if reason == "2 GiB":
+        monkeypatch.setattr(route, "MOST_BYTES", 1000)
+    x = torch.randn(shape, dtype=dtype)
+    with pytest.warns(RuntimeWarning, match=reason):
+        output = call(x.to(directml))
+    assert output.device == directml
+    assert_equal(output, call(x))
+
+
+def test_more_threads_than_one_row_of_groups(directml):
+    x = torch.randint(256, (1, 2, 1500, 1500), dtype=torch.uint8)
+    assert_equal(dml.value_scale_2d(x.to(directml), 2, [1, 3]), dml.value_scale_2d(x, 2, [1, 3]))
+
+
+def test_the_cache_is_bounded(inputs, new_adapter, monkeypatch, directml):
+    monkeypatch.setattr(adapter, "CACHED_OPERATORS", 8)
+    results = [dml.value_scale_2d(inputs[0], 1, bias) for bias in range(50)]
+    assert len(route.adapter_or_reason(directml)._operators) <= 8
+    for bias, result in enumerate(results):
+        assert_equal(result, inputs[0].cpu() + bias)
+
+
+def test_the_carrier_survives_torch_directmls_own_eviction(inputs, directml):
+    assert_all_calls_work(inputs)
+    for size in range(2, 2500):
+        torch.empty(size, device=directml).neg()
+    assert_all_calls_work(inputs)
+
+
+def test_threads_share_a_device(directml):
+    def work(seed):
+        host = torch.rand(1, 3, 8 + seed, 9)
+        x, rois = host.to(directml), torch.tensor([[0.0, 0, 0, 6, 6]])
+
+        def step(x):
+            if seed % 2:  # torch-directml's own operations, passing through the diverted methods
+                return torch.where(x > 0.5, x + x, x)
+            leaf = x.detach().requires_grad_()
+            pooled = dml.roi_pool(dml.resample(dml.value_scale_2d(leaf, 2, seed), [2, 2], "linear"), rois, 3)
+            return torch.autograd.grad(pooled.sum(), leaf)[0]
+
+        for result in [step(x) for _ in range(100)]:
+            torch.testing.assert_close(result.cpu(), step(host))
+
+    with ThreadPoolExecutor(6) as pool:
+        list(pool.map(work, range(6)))
+
+
+def diverted_methods(device):
+    entries = route.adapter_or_reason(device)._device.binding_methods()
+    return [ctypes.c_uint64.from_address(entry).value for entry in entries]
+
+
+@pytest.mark.parametrize(
+    ("operation", "error", "message"),
+    [(lambda: 1 / 0, ZeroDivisionError, "division"), (lambda: None, DirectMLError, "0 times, not once")],
+)
+def test_a_failure_in_mid_dispatch_is_raised_and_leaves_no_trace(inputs, directml, operation, error, message):
+    before = diverted_methods(directml)
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(error, match=message):
+        patch.setattr(route.adapter_or_reason(directml)._carrier, "_operation", ctypes.py_object(operation))
+        CALLS["linear"](*inputs)
+    assert diverted_methods(directml) == before
+    assert_all_calls_work(inputs)
+
+
+def test_ctrl_c_in_mid_dispatch(inputs, directml):
+    before, x = diverted_methods(directml), inputs[0]
+    assert_all_calls_work(inputs)
+    for attempt in range(100):
+        timer = threading.Timer(attempt * 2e-5, signal.raise_signal, [signal.SIGINT])
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            for _ in range(100_000):
+                CALLS["roi_pool"](*inputs), CALLS["linear"](*inputs)
+        timer.join()
+        assert diverted_methods(directml) == before
+        assert_equal(torch.where(x > 0.5, x, -x), torch.where(x.cpu() > 0.5, x.cpu(), -x.cpu()))
+    assert_all_calls_work(inputs)
+
+
+@pytest.mark.parametrize("imports", ["torch_dml_ops, torch_directml", "torch_directml, torch_dml_ops"])
+def test_any_import_order_and_a_quiet_exit_with_work_queued(directml, imports):
+    done = run_python(
+        code=f"""
+        import {imports}, torch
+        x = torch.ones(1, 3, 64, 64).to(torch_directml.device()).requires_grad_()
+        print(torch_dml_ops.value_scale_2d(x, 2, 1).sum().item())
+        torch_dml_ops.roi_pool(torch_dml_ops.resample(x, [2, 2], "linear"), torch.zeros(9, 5), 7).sum().backward()
+        """
+    )
+    noise = [line for line in done.stderr.splitlines() if "weak version" not in line]  # the test device's own
+    assert (done.returncode, done.stdout.strip(), noise) == (0, "36864.0", [])
+
+
+def test_memory_stays_flat(directml):
+    """Each step has a new box count, size and scale. STEPS=5000 is the long run."""
+    steps, sizes = int(os.environ.get("STEPS", 900)), []
+    for step in range(steps):
+        x = torch.rand(1, 3, 16 + step % 23, 16 + step % 19).to(directml).requires_grad_()
+        rois = torch.cat([torch.zeros(1 + step % 211, 1), torch.rand(1 + step % 211, 4) * 30], 1).to(directml)
+        features = dml.resample(dml.value_scale_2d(x, 1 + step / 1000, 0.5), [1 + step / steps] * 2, "linear")
+        dml.roi_pool(features.detach(), rois, 3, 1 / (1 + step))
+        # Not sum(): torch-directml's own operations keep a kernel for each shape that they meet.
+        dml.roi_pool(features, rois, 3, 1 / (1 + step)).backward(torch.ones(len(rois), 3, 3, 3).to(directml))
+        assert x.grad.cpu().isfinite().all()
+        sizes.append(psutil.Process().memory_info().rss / 2**20)
+    warm, late = max(sizes[: steps // 2]), max(sizes[steps // 2 :])
+    print(f"Peak memory: {warm:.0f} MB in the first half, {late:.0f} MB in the second")
+    assert late - warm < 25  # unreleased operators or buffers take over 50

@@ -1,0 +1,164 @@
+"""What needs a process of its own: imports, instruction sets, sanitizers, forks and the command line."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+import torch
+from support import ROOT, Detector, assert_equal, detector_inputs, run_python
+
+import torch_dml_ops as dml
+from torch_dml_ops import __main__ as command
+from torch_dml_ops._cpu import core
+
+KERNEL_TESTS = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", "kernels and not directml", "-k", "not portable"]
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def assert_succeeded(done):
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+
+
+def test_import_only_registers():
+    done = run_python(code="import sys, torch_dml_ops; print({'torchvision', 'torch_directml'} & set(sys.modules))")
+    assert (done.stdout.strip(), done.stderr) == ("set()", "")
+    assert [name for name in dir(dml) if not name.startswith("_")] == sorted(dml.__all__)
+
+
+@pytest.mark.parametrize("name", core.instruction_sets()[:-1])
+def test_the_other_instruction_sets(name):
+    variables = os.environ | {"TORCH_DML_OPS_ISA": name}
+    assert (
+        f"kernels-{name}."
+        in run_python(code="import torch_dml_ops as d; print(d._cpu.core._library)", env=variables).stdout
+    )
+    assert_succeeded(run_python(*KERNEL_TESTS, ROOT / "tests", env=variables))
+
+
+def test_an_unknown_instruction_set_is_named():
+    assert (
+        "TORCH_DML_OPS_ISA is 'mmx'"
+        in run_python(code="import torch_dml_ops", env=os.environ | {"TORCH_DML_OPS_ISA": "mmx"}).stderr
+    )
+
+
+@linux_only
+@pytest.mark.toolchain
+@pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+def test_under_sanitizers(tmp_path):
+    package = shutil.copytree(Path(dml.__file__).parent, tmp_path / "torch_dml_ops")
+    name = core.instruction_sets()[:2][-1]
+    flags = "-std=c++20 -O1 -g1 -shared -fPIC -Wno-psabi -ffp-contract=off -fno-strict-aliasing -fno-exceptions"
+    flags += " -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all" + " -mavx2 -mf16c" * (
+        name == "avx2"
+    )
+    sources = sorted((ROOT / "csrc/cpu").glob("*.cpp"))
+    subprocess.run(["g++", *flags.split(), *sources, "-o", package / f"_cpu/kernels-{name}.so"], check=True)
+    runtimes = [
+        subprocess.check_output(["g++", f"-print-file-name=lib{each}.so"], text=True).strip()
+        for each in ("asan", "stdc++")
+    ]
+    variables = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "TORCH_DML_OPS_ISA": name}
+    assert_succeeded(run_python(*KERNEL_TESTS, "-s", ROOT / "tests", cwd=tmp_path, env=os.environ | variables))
+
+
+def test_kernels_run_on_torchs_own_threads():
+    done = run_python(
+        code="""
+        import json, psutil, torch, torch_dml_ops
+        def busy():
+            return {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
+        torch.set_num_threads(2)
+        x, rois = torch.rand(1, 256, 50, 50) + 1, torch.tensor([[0.0, 0, 0, 49, 49]]).repeat(500, 1)
+        before = busy()
+        for _ in range(100):
+            torch_dml_ops.roi_pool(x, rois, 7)
+        print(json.dumps([[before.get(thread), time] for thread, time in busy().items()]))
+        """,
+        env=os.environ | {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0", "OPENBLAS_NUM_THREADS": "1"},
+    )
+    threads = json.loads(done.stdout)
+    assert all(before is not None for before, _ in threads)  # no new ones
+    assert sum(after > before for before, after in threads) >= 2
+
+
+@linux_only
+def test_a_failed_allocation_is_a_memory_error():
+    done = run_python(
+        code="""
+        import psutil, resource, torch, torch_dml_ops
+        torch.set_num_threads(1)
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (100 << 20), -1))
+        torch_dml_ops.resample(torch.zeros(2), size=[2**24], mode="linear")
+        """
+    )
+    assert "MemoryError: dml::resample: not enough memory" in done.stderr
+
+
+@pytest.mark.skipif(psutil.virtual_memory().available < 11 * 2**30, reason="needs 11 GB of memory")
+def test_more_than_2_to_the_31_outputs():
+    x, rois = torch.randn(1, 256, 8, 8), torch.tensor([[0.0, 0, 0, 7, 7]]).repeat(171_197, 1)
+    rois[-1, 1:3] = 3
+    output = dml.roi_pool(x, rois, 7)
+    expected = dml.roi_pool(x, rois[-2:], 7)
+    assert output.numel() > 2**31
+    assert_equal(output[-2:], expected)
+    assert_equal(output[:-1:1000], expected[:1].expand(172, -1, -1, -1))
+
+
+class Photos(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    @torch.no_grad()
+    def __getitem__(self, index):
+        torch.manual_seed(index)
+        return Detector()(*detector_inputs(200, 128))
+
+
+@linux_only
+def test_dataloader_workers_after_a_fork():
+    expected = [Photos()[index] for index in range(4)]  # starts the parent's threads
+    loader = torch.utils.data.DataLoader(Photos(), None, num_workers=2, multiprocessing_context="fork", timeout=60)
+    torch.testing.assert_close(list(loader), expected, rtol=0, atol=0)
+
+
+def gradients(model, samples):
+    (sum(model(*sample).square().mean() for sample in samples) / len(samples)).backward()
+    return [parameter.grad for parameter in model.parameters()]
+
+
+def distributed_worker(rank, samples, folder):
+    torch.distributed.init_process_group("gloo", (folder / "store").as_uri(), rank=rank, world_size=2)
+    model = torch.nn.parallel.DistributedDataParallel(Detector())
+    torch.save(gradients(model, [samples[rank]]), folder / f"{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+@linux_only
+def test_two_processes_get_the_gradients_of_one(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    samples = [detector_inputs(), detector_inputs(9)]
+    torch.multiprocessing.spawn(distributed_worker, (samples, tmp_path), nprocs=2)
+    for rank in range(2):
+        torch.testing.assert_close(
+            torch.load(tmp_path / f"{rank}.pt", weights_only=True), gradients(Detector(), samples)
+        )
+
+
+def test_the_report(our_device):
+    done = run_python("-m", "torch_dml_ops")
+    assert_succeeded(done)
+    assert f"CPU: {core.INSTRUCTION_SET} kernels" in done.stdout
+    assert our_device.type == "cpu" or "route: on the GPU" in done.stdout
+
+
+def test_the_report_fails_on_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(command, "CHECKS", {"off by one": (lambda x: x + 1, lambda x: x + 0)})
+    assert command.main() == 1
+    assert "WRONG off by one" in capsys.readouterr().out
