@@ -4,9 +4,12 @@ They use neither Python's nor torch's ABI, so one wheel serves every version of 
 `bdist_wheel --plat-name` with a key of TARGETS cross-compiles.
 """
 
+import shutil
 import subprocess
 import sys
 import sysconfig
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -19,7 +22,7 @@ TARGETS = {
     "manylinux2014_aarch64": "aarch64-linux-gnu.2.17",
 }
 # Contraction is off because coordinates must round as torch's do.
-FLAGS = "-std=c++20 -O2 -s -shared -fvisibility=hidden -fno-exceptions -fno-rtti -ffp-contract=off -fno-strict-aliasing"
+FLAGS = "-std=c++20 -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti -ffp-contract=off -fno-strict-aliasing"
 KERNELS = sorted(path.as_posix() for path in Path("csrc/cpu").glob("*.cpp"))
 HEADERS = sorted(path.as_posix() for path in Path("csrc").rglob("*.h"))
 
@@ -41,13 +44,20 @@ class BuildLibraries(build_ext):
         return str(Path(*fullname.split("."))) + (".dll" if self.platform.startswith("win") else ".so")
 
     def build_extension(self, ext: Extension) -> None:
-        output = Path(self.get_ext_fullpath(ext.name))
-        output.parent.mkdir(parents=True, exist_ok=True)
         target = ["-target", TARGETS[self.platform]] if self.platform in TARGETS else []
-        compiler = [sys.executable, "-m", "ziglang", "cc", *target, *FLAGS.split(), *ext.extra_compile_args]
-        subprocess.run([*compiler, *ext.sources, "-o", output], check=True)
-        for import_library in output.parent.glob("*.lib"):
-            import_library.unlink()
+
+        def zig(*args: str | Path) -> None:
+            subprocess.run([sys.executable, "-m", "ziglang", "cc", *target, "-O2", "-s", *args], check=True)
+
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
+            objects = {source: Path(folder, f"{Path(source).stem}.o") for source in ext.sources}
+            flags = *FLAGS.split(), *ext.extra_compile_args
+            list(pool.map(lambda source: zig(*flags, "-c", source, "-o", objects[source]), objects))
+            # Linked for the baseline: Zig builds a C runtime, for minutes, for each processor that it links for.
+            output = Path(self.get_ext_fullpath(ext.name))
+            zig("-mcpu=baseline", "-shared", *objects.values(), "-o", Path(folder, output.name))
+            output.parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(Path(folder, output.name), output)
 
     def run(self) -> None:
         super().run()

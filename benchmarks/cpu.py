@@ -43,7 +43,7 @@ def measure(name: str, work: Workload) -> Result:
     # Peers may round differently; a wrong cell in ours shows, because roi_pool must be exact.
     tolerance = 0 if isinstance(work, RoiPool) else max(3e-4, 2 * torch.finfo(expected.dtype).eps)
     for who, call in {"ours": ours, **peers}.items():
-        if (error := error_of(call(), expected)) > tolerance:
+        if who != stock_name and (error := error_of(call(), expected)) > tolerance:
             if who == "ours":
                 raise SystemExit(f"{name}: our result is off by {error:.1e}")
             print(f"{name}: {who}'s result is off by {error:.1e}")

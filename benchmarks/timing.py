@@ -10,6 +10,7 @@ from torch import Tensor
 from workloads import Workload, seeded
 
 Candidates = dict[str, Callable[[], Any]]
+SLOW = 0.3  # seconds: a longer call is timed only three times, with no warm-up
 
 
 def interleaved(candidates: Candidates, rounds: int = 7, turn: float = 0.04, pause: float = 0.02) -> dict[str, float]:
@@ -20,13 +21,15 @@ def interleaved(candidates: Candidates, rounds: int = 7, turn: float = 0.04, pau
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(rounds):
         for name, call in candidates.items():
+            if len(samples[name]) >= 3 and samples[name][-1] > SLOW:
+                continue
             time.sleep(pause)
             times, end = [], time.perf_counter() + turn
-            while len(times) < 2 or time.perf_counter() < end:
+            while not times or (times[0] < SLOW and (len(times) < 3 or time.perf_counter() < end)):
                 start = time.perf_counter()
                 call()
                 times.append(time.perf_counter() - start)
-            samples[name].append(statistics.median(times[1:]))
+            samples[name].append(statistics.median(times[1:] or times))
     return {name: statistics.median(times) for name, times in samples.items()}
 
 

@@ -75,6 +75,7 @@ def test_kernels_run_on_torchs_own_threads():
             return {thread.id: thread.user_time + thread.system_time for thread in psutil.Process().threads()}
         torch.set_num_threads(2)
         x, rois = torch.rand(1, 256, 50, 50) + 1, torch.tensor([[0.0, 0, 0, 49, 49]]).repeat(500, 1)
+        torch_dml_ops.resample(torch.ones(1), [2])  # the first call imports parts of torch
         before = busy()
         for _ in range(100):
             torch_dml_ops.roi_pool(x, rois, 7)
@@ -93,11 +94,41 @@ def test_a_failed_allocation_is_a_memory_error():
         code="""
         import psutil, resource, torch, torch_dml_ops
         torch.set_num_threads(1)
+        torch_dml_ops.resample(torch.ones(1), [2])  # the first call imports parts of torch
         resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (100 << 20), -1))
         torch_dml_ops.resample(torch.zeros(2), size=[2**24], mode="linear")
         """
     )
     assert "MemoryError: dml::resample: not enough memory" in done.stderr
+
+
+@linux_only
+@pytest.mark.parametrize(
+    "call",
+    [
+        "roi_pool(x, torch.tensor([[0, 0, i, 2000, i + 100.0] for i in range(0, 2000, 5)]), 7)",
+        "roi_pool(x, torch.tensor([[0, 0, 0, 2000, 2000.0]]), 1)",
+        "resample(x, [1.5, 1.5], 'linear')",
+        "value_scale_2d(x, 2, 1)",
+    ],
+)
+def test_memory_is_the_output_and_64_mb_a_thread(call):
+    done = run_python(
+        code=f"""
+        import pathlib, re, torch, torch_dml_ops
+        def megabytes(field):
+            return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 1024
+        torch.set_num_threads(2)
+        torch_dml_ops.resample(torch.ones(1), [2])  # the first call imports parts of torch
+        x = torch.ones(1, 32, 2000, 2000)
+        before = megabytes("VmRSS")
+        output = torch_dml_ops.{call}.nbytes / 2**20
+        print(megabytes("VmHWM") - before - output, megabytes("VmRSS") - before)
+        """
+    )
+    peak, held = map(float, done.stdout.split())
+    assert peak < 2 * 64
+    assert held < 16
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 11 * 2**30, reason="needs 11 GB of memory")

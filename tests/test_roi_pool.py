@@ -166,6 +166,11 @@ def test_any_number_of_threads(threads):
         torch.set_num_threads(before)
 
 
+def test_boxes_that_are_all_beside_the_map(device):
+    rois = torch.tensor([[0.0, -90, 0, -50, 59], [0, 0, 70, 59, 120]]).repeat(20, 1)
+    assert_matches(torch.randn(1, 2, 60, 60), rois, 1.0, (2, 2), device)
+
+
 def test_streamed_output_with_odd_channels():
     x = torch.randn(1, 37, 20, 20)
     assert_matches(x, random_boxes("fractional", 1300, x.shape, 1, 0), 1.0, (7, 7), "cpu")

@@ -90,6 +90,13 @@ def test_compile():
     )
 
 
+def test_an_uncompiled_call_inside_a_compiled_function(no_warnings):
+    args = detector_inputs()
+    eager_part = torch.compiler.disable(dml.roi_pool, recursive=False)
+    compiled = torch.compile(lambda x, rois: eager_part(x + 1, rois, 2) * 2, backend="eager")
+    assert_equal(compiled(*args), dml.roi_pool(args[0] + 1, args[1], 2) * 2)
+
+
 def test_compile_with_a_list_of_boxes():
     x, rois = detector_inputs()
     args = x, [rois[:2, 1:], rois[2:, 1:]], 3
@@ -116,12 +123,13 @@ def test_func_grad_and_jvp():
 
 
 @pytest.mark.parametrize("dims", [(1, None), (None, 0), (1, 0)])
-def test_vmap_of_values_and_gradients(dims):
-    model, samples = Detector(), [detector_inputs() for _ in range(3)]
+def test_vmap_of_values_and_gradients(our_device, dims):
+    model, samples = Detector().to(our_device), [[each.to(our_device) for each in detector_inputs()] for _ in range(3)]
     samples = [[sample[i] if dim is not None else samples[0][i] for i, dim in enumerate(dims)] for sample in samples]
     args = [samples[0][i] if dim is None else torch.stack([s[i] for s in samples], dim) for i, dim in enumerate(dims)]
     for call in (model, torch.func.grad(lambda *args: model(*args).sum())):
-        torch.testing.assert_close(torch.vmap(call, dims)(*args), torch.stack([call(*sample) for sample in samples]))
+        expected = torch.stack([call(*sample).cpu() for sample in samples])
+        torch.testing.assert_close(torch.vmap(call, dims)(*args).cpu(), expected, rtol=1e-5, atol=1e-4)
 
 
 def test_jacobians_agree():

@@ -27,4 +27,4 @@ class Axis(NamedTuple):
 
 
 def output_shape(shape: Sequence[int], axes: Sequence[Axis], adjoint: bool) -> tuple[int, ...]:
-    return (*shape[: -len(axes)], *(axis.cells if adjoint else axis.samples for axis in axes))
+    return (*shape[: -len(axes)], *[axis.cells if adjoint else axis.samples for axis in axes])

@@ -65,8 +65,9 @@ __attribute__((noinline)) void widen(const C* from, C* to, int64_t cells, int64_
 
 // A count of 0 taps stands for the piece's own.
 template <int TapsY, int TapsX, class C>
-void pool_bins(const C* table, int64_t width, const Piece& piece, C* results) {
+void pool_bins(const C* table, const Group& group, const Piece& piece, C* results) {
   const Side y = piece.y, x = piece.x;
+  const int width = group.width(), ring = group.held_rows * width;
   auto tap = [](Bin bin, int t, int taps, int step) INLINE_LAMBDA {
     return t == taps - 1 ? bin.last : t == 0 ? bin.first : min(bin.first + t * step, bin.last);
   };
@@ -80,7 +81,8 @@ void pool_bins(const C* table, int64_t width, const Piece& piece, C* results) {
         continue;
       }
       auto row_maximum = [&](int t) INLINE_LAMBDA {
-        const C* row = table + tap(rows, t, taps_y, step_y);
+        int offset = tap(rows, t, taps_y, step_y);
+        const C* row = table + (offset < ring ? offset : offset - ring);
         C best = row[columns.first];
         for (int u = 1; u < taps_x; ++u) best.take(row[tap(columns, u, taps_x, step_x)]);
         return best;
@@ -93,13 +95,13 @@ void pool_bins(const C* table, int64_t width, const Piece& piece, C* results) {
 }
 
 template <class C>
-void pool_piece(const C* table, int64_t width, const Piece& piece, C* results) {
+void pool_piece(const C* table, const Group& group, const Piece& piece, C* results) {
   static constexpr decltype(&pool_bins<0, 0, C>) kernels[4][4] = {
       {pool_bins<1, 1>, pool_bins<1, 2>, pool_bins<1, 3>, pool_bins<0, 0>},
       {pool_bins<2, 1>, pool_bins<2, 2>, pool_bins<2, 3>, pool_bins<0, 0>},
       {pool_bins<3, 1>, pool_bins<3, 2>, pool_bins<3, 3>, pool_bins<0, 0>},
       {pool_bins<0, 1>, pool_bins<0, 2>, pool_bins<0, 3>, pool_bins<0, 0>}};
-  kernels[min(piece.y.taps, 4) - 1][min(piece.x.taps, 4) - 1](table, width, piece, results);
+  kernels[min(piece.y.taps, 4) - 1][min(piece.x.taps, 4) - 1](table, group, piece, results);
 }
 
 // From `bins` cells, Pitch apart, to one row of bins per channel.
@@ -136,7 +138,8 @@ struct Job {
   void pool(C* table, C* second) const {
     int64_t width = group.width(), loaded = group.top;
     auto load_until = [&](int64_t bottom) {
-      for (; loaded < bottom; ++loaded) load_cells(loaded, group.left, width, table + (loaded - group.top) * width);
+      for (loaded = max(loaded, bottom - group.held_rows); loaded < bottom; ++loaded)
+        load_cells(loaded, group.left, width, table + (loaded - group.top) % group.held_rows * width);
     };
     int level_x = 0, level_y = 0;
     for (const Piece* piece = group.pieces; piece < group.pieces + group.count; ++piece) {
@@ -144,7 +147,7 @@ struct Job {
       load_until(piece->x.level || piece->y.level ? group.bottom : min<int64_t>(piece->y.end, group.bottom));
       for (; level_x < piece->x.level; ++level_x, level_y = 0) widen(table, table, group.cells(), 1 << level_x);
       for (; level_y < piece->y.level; ++level_y) widen(level_y ? second : table, second, group.cells(), width << level_y);
-      pool_piece(level_y ? second : table, width, *piece, results);
+      pool_piece(level_y ? second : table, group, *piece, results);
       write(*piece);
     }
   }

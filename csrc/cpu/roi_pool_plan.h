@@ -49,6 +49,7 @@ struct Piece {
 struct Group {
   Piece* pieces;
   int64_t count, top, bottom, left, right;
+  int64_t held_rows;  // the table is a ring of so many rows
 
   int64_t width() const { return right - left; }
   int64_t cells() const { return (bottom - top) * width(); }
@@ -133,12 +134,13 @@ class Plan {
 
   // Halves the pieces, top from bottom, until copying their common window beats copying each one's.
   void divide(Piece* pieces, int64_t count) {
-    Group group{pieces, count, geometry_.height, 0, geometry_.width, 0};
+    Group group{pieces, count, geometry_.height, 0, geometry_.width, 0, 1};
     int64_t apart = 0;
     for (Piece* p = pieces; p < pieces + count; ++p) {
       if (!p->y.end || !p->x.end) continue;
       group.top = min<int64_t>(group.top, p->y.begin), group.bottom = max<int64_t>(group.bottom, p->y.end);
       group.left = min<int64_t>(group.left, p->x.begin), group.right = max<int64_t>(group.right, p->x.end);
+      group.held_rows = max<int64_t>(group.held_rows, p->y.end - p->y.begin);
       apart += int64_t(p->y.end - p->y.begin) * (p->x.end - p->x.begin + int64_t{16});  // rows end in part-used cache lines
     }
     if (!apart) group.top = group.left = 0;
@@ -146,9 +148,9 @@ class Plan {
       divide(pieces, count / 2);
       return divide(pieces + count / 2, count - count / 2);
     }
-    groups[group_count++] = group;
-    table_cells = max(table_cells, min(group.cells(), most_cells_));
     if (has_table(group)) choose_taps(group);
+    groups[group_count++] = group;
+    table_cells = max(table_cells, min(group.held_rows * group.width(), most_cells_));
   }
 
   // Each table of wider maxima takes a pass over the window, and saves reads in every bin that uses it.
@@ -165,18 +167,20 @@ class Plan {
     return reads + 2 * passes * group.cells();
   }
 
-  void choose_taps(const Group& group) {
+  void choose_taps(Group& group) {
     int limit = 0;
     for (int64_t least = cost(group, 0), next; limit + 1 < kMostLevels && (next = cost(group, limit + 1)) < least; ++limit)
       least = next;
     has_second_table |= limit > 0;
+    // Widening takes the whole window. Without it, the tallest piece's rows are enough, and stay in the cache.
+    if (limit > 0) group.held_rows = max(group.held_rows, group.bottom - group.top);
     auto settle = [&](Side& side, int64_t origin, int64_t stride) {
       side.level = side.level_within(limit), side.taps = side.reads(limit) / side.count;
       for (Bin* bin = side.bins; bin < side.bins + side.count; ++bin)
         if (bin->first >= 0) *bin = {int32_t((bin->first - origin) * stride), int32_t((bin->last - (1 << side.level) - origin) * stride)};
     };
     for (Piece* p = group.pieces; p < group.pieces + group.count; ++p)
-      settle(p->y, group.top, group.width()), settle(p->x, group.left, 1);
+      settle(p->y, p->y.begin - (p->y.begin - group.top) % group.held_rows, group.width()), settle(p->x, group.left, 1);
     sort(group.pieces, group.count, [](const Piece& p) { return int64_t(p.x.level * kMostLevels + p.y.level) << 32 | p.y.end; });
   }
 

@@ -1,7 +1,6 @@
 """Runs operators and shaders on one adapter's tensors, and caches what it compiles."""
 
 import struct
-from collections import OrderedDict
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -39,7 +38,7 @@ class Adapter:
     def __init__(self, device: torch.device) -> None:
         self._carrier = Carrier(device)
         self._device = self._carrier.device
-        self._operators: OrderedDict[Hashable, tuple[Dispatchable, Dispatchable] | None] = OrderedDict()
+        self._operators: dict[Hashable, tuple[Dispatchable, Dispatchable] | None] = {}
         self._in_flight: list[tuple[Dispatchable, Dispatchable]] = []
 
     def __str__(self) -> str:
@@ -57,12 +56,10 @@ class Adapter:
     def operator(self, describe: Callable[..., Any], args: tuple[Any, ...], *tensors: Tensor) -> Step | None:
         """The operator of describe(*args) on these inputs and this output, or None if a shader must stand in."""
         key = describe, args
-        try:
-            self._operators.move_to_end(key)
-        except KeyError:
+        if (entry := self._operators.get(key)) is None and key not in self._operators:
             self._make_room()
-            self._operators[key] = self._compile(describe(*args))
-        if not (entry := self._operators[key]):
+            entry = self._operators[key] = self._compile(describe(*args))
+        if entry is None:
             return None
         header = 0, entry[0].object.address, 0, 0, len(tensors) - 1
         if size := entry[0].temporary_bytes:
@@ -81,9 +78,8 @@ class Adapter:
         return entry
 
     def _make_room(self) -> None:
-        # The GPU may still be using an old operator. One wait pays for freeing half of them.
+        # The GPU may still be using an old operator. One wait pays for freeing the older half.
         if len(self._operators) >= CACHED_OPERATORS:
             self._carrier.wait()
             self._in_flight.clear()
-            for _ in range(CACHED_OPERATORS // 2):
-                self._operators.popitem(last=False)
+            self._operators = dict(list(self._operators.items())[CACHED_OPERATORS // 2 :])

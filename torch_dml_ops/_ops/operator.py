@@ -80,8 +80,9 @@ class Operator(torch.autograd.Function):
             with torch._C._AutoDispatchBelowAutograd():
                 return op.redispatch(keys, *args)
 
-        LIBRARY.impl(name, cls.run, "CompositeExplicitAutograd")
-        LIBRARY.impl(name, on_autograd, "Autograd", with_keyset=True)
+        # Disabled, or eager code inside torch.compile would have Dynamo trace the kernels, ctypes and all.
+        LIBRARY.impl(name, torch._disable_dynamo(cls.run), "CompositeExplicitAutograd")
+        LIBRARY.impl(name, torch._disable_dynamo(on_autograd), "Autograd", with_keyset=True)
         LIBRARY.impl(name, differentiate, "FuncTorchDynamicLayerFrontMode")
         torch.library.register_fake(op, cls.fake, lib=LIBRARY)
 

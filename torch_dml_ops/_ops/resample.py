@@ -176,7 +176,7 @@ def resample(
     if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a branch of exactly this form)
         if torch.jit.is_tracing() and size and any(isinstance(side, Tensor) for side in size):
             # A trace would bake in sizes that it computed, if they went to the operator as a list.
-            traced = [torch.as_tensor(side) for side in size]
+            traced = [side if isinstance(side, Tensor) else torch.tensor(side) for side in size]
             return _resample_to_traced_size(input, scales and list(map(float, scales)), mode, traced, coordinates)
     return torch.ops.dml.resample(input, scales, mode, size, coordinates)
 
@@ -192,6 +192,8 @@ class Resample(torch.nn.Module):
         coordinates: str = "half_pixel",
     ) -> None:
         super().__init__()
+        if isinstance(scales, (int, float)) or isinstance(size, int):
+            raise TypeError("Resample: scales and size must be sequences, with a value for each of the last axes")
         self.scales = None if scales is None else [float(scale) for scale in scales]
         self.mode = mode
         self.size = None if size is None else list(size)
