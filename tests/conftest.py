@@ -32,7 +32,6 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "directml: needs torch-directml and an adapter")
     config.addinivalue_line("markers", "counters: needs the Linux test device, with its traffic counters and headers")
     config.addinivalue_line("markers", "toolchain: needs a C++ compiler")
-    config.addinivalue_line("markers", "kernels: runs again for each instruction set, and under the sanitizers")
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -16,7 +16,8 @@ import torch_dml_ops as dml
 from torch_dml_ops import __main__ as command
 from torch_dml_ops._cpu import core
 
-KERNEL_TESTS = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", "kernels and not directml", "-k", "not portable"]
+KERNEL_TESTS = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", "not directml", "-k", "not portable"]
+KERNEL_TESTS += [ROOT / f"tests/test_{name}.py" for name in ("roi_pool", "resample", "value_scale_2d")]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
@@ -37,7 +38,7 @@ def test_the_other_instruction_sets(name):
         f"kernels-{name}."
         in run_python(code="import torch_dml_ops as d; print(d._cpu.core._library)", env=variables).stdout
     )
-    assert_succeeded(run_python(*KERNEL_TESTS, ROOT / "tests", env=variables))
+    assert_succeeded(run_python(*KERNEL_TESTS, env=variables))
 
 
 def test_an_unknown_instruction_set_is_named():
@@ -64,7 +65,7 @@ def test_under_sanitizers(tmp_path):
         for each in ("asan", "stdc++")
     ]
     variables = {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0", "TORCH_DML_OPS_ISA": name}
-    assert_succeeded(run_python(*KERNEL_TESTS, "-s", ROOT / "tests", cwd=tmp_path, env=os.environ | variables))
+    assert_succeeded(run_python(*KERNEL_TESTS, "-s", cwd=tmp_path, env=os.environ | variables))
 
 
 def test_kernels_run_on_torchs_own_threads():

@@ -10,7 +10,6 @@ from support import assert_equal, assert_rounded, float_dtypes, laid_out, layout
 
 import torch_dml_ops as dml
 
-pytestmark = pytest.mark.kernels
 COORDINATES = ["half_pixel", "asymmetric", "align_corners"]
 
 

@@ -9,7 +9,6 @@ from support import assert_equal, assert_rounded, float_dtypes, laid_out, layout
 
 import torch_dml_ops as dml
 
-pytestmark = pytest.mark.kernels
 NAN, INF, FLT_MAX = math.nan, math.inf, torch.finfo(torch.float32).max
 
 

@@ -92,8 +92,8 @@ def test_compile():
 
 def test_an_uncompiled_call_inside_a_compiled_function(no_warnings):
     args = detector_inputs()
-    eager_part = torch.compiler.disable(dml.roi_pool, recursive=False)
-    compiled = torch.compile(lambda x, rois: eager_part(x + 1, rois, 2) * 2, backend="eager")
+    eager_part = torch.compiler.disable(lambda x, rois: ops.roi_pool(x, rois, 1.0, 2, 2), recursive=False)
+    compiled = torch.compile(lambda x, rois: eager_part(x + 1, rois) * 2, backend="eager")
     assert_equal(compiled(*args), dml.roi_pool(args[0] + 1, args[1], 2) * 2)
 
 

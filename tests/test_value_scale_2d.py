@@ -7,8 +7,6 @@ from support import assert_equal, assert_rounded, float_dtypes, laid_out, layout
 
 import torch_dml_ops as dml
 
-pytestmark = pytest.mark.kernels
-
 
 def test_known_values(device):
     assert ops.value_scale_2d(torch.ones(1, 4, 1, 1).to(device), 2, [0, 1, 2, 3]).flatten().tolist() == [2, 3, 4, 5]

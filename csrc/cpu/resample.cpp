@@ -20,8 +20,7 @@ struct Call {
   AxisSpec axes[kAxes];
 };
 
-template <class R>
-struct Term {
+template <class R> struct Term {
   int64_t offset;
   R weight;
 };
@@ -35,7 +34,8 @@ INLINE void mix(const In* from, const Term<Real<In>>* terms, int64_t count, Out*
   }
   const In* a = from + terms[0].offset;
   auto u = terms[0].weight;
-  if (count == 1) return for_vectors(to, size, [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, u * load<N>(a + i)); });
+  if (count == 1)
+    return for_vectors(to, size, [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, u * load<N>(a + i)); });
   const In* b = from + terms[1].offset;
   auto v = terms[1].weight;
   for_vectors(to, size, [=]<int N>(int64_t i) INLINE_LAMBDA {
@@ -45,9 +45,13 @@ INLINE void mix(const In* from, const Term<Real<In>>* terms, int64_t count, Out*
   });
 }
 
+// The input rows that come next. Fetching them during the arithmetic on this one hides their latency.
+struct Upcoming {
+  uintptr_t first, last, step;
+};
+
 // Resamples along a row whose pixels have `depth` elements each.
-template <class R>
-class Across {
+template <class R> class Across {
  public:
   Axis<R> axis;
   int64_t depth = 1;
@@ -81,23 +85,27 @@ class Across {
   }
 
   // `from` starts at input pixel `origin`. pixels.begin is a multiple of 8.
-  void run(const R* from, int64_t origin, Range pixels, R* to, Term<R>* terms) const {
-    if (kernel_) return (this->*kernel_)(from, origin * depth, pixels.begin * depth / 8, pixels.size() * depth, to);
+  void run(const R* from, int64_t origin, Range pixels, R* to, Term<R>* terms, Upcoming upcoming) const {
+    if (kernel_)
+      return (this->*kernel_)(from, origin * depth, pixels.begin * depth / 8, pixels.size() * depth, to, upcoming);
     for (int64_t pixel = pixels.begin; pixel < pixels.end; ++pixel, to += depth) {
       Range taps = axis.taps(pixel);
-      for (int64_t j = taps.begin; j < taps.end; ++j) terms[j - taps.begin] = {(j - origin) * depth, axis.weight(pixel, j)};
+      for (int64_t j = taps.begin; j < taps.end; ++j)
+        terms[j - taps.begin] = {(j - origin) * depth, axis.weight(pixel, j)};
       mix(from, terms, taps.size(), to, depth);
     }
   }
 
  private:
   // Eight neighbouring outputs. Lane l's tap t is at base + index[l] + t * depth.
-  struct Group { int32_t index[8], base, taps, weights; };
-  using Kernel = void (Across::*)(const R*, int64_t, int64_t, int64_t, R*) const;
+  struct Group {
+    int32_t index[8], base, taps, weights;
+  };
+  using Kernel = void (Across::*)(const R*, int64_t, int64_t, int64_t, R*, Upcoming) const;
 
   // With Taps == 0 each group has its own count, and its shorter lanes are padded with zero weights.
   template <int Taps, int Reach>
-  void run_groups(const R* from, int64_t origin, int64_t first, int64_t size, R* to) const {
+  void run_groups(const R* from, int64_t origin, int64_t first, int64_t size, R* to, Upcoming upcoming) const {
     const Group* group = groups_ + first;
     const Vec<R, 8>* weights = weights_ + group->weights;
     auto next = [&, step = depth]() INLINE_LAMBDA {
@@ -113,14 +121,16 @@ class Across {
         sum += *weights != 0 ? *weights * lookup<Reach>(at, g.index) : Vec<R, 8>{};
       return sum;
     };
-    for (; size >= 8; size -= 8, to += 8) store_raw(to, next());
+    for (uintptr_t at = 0; size >= 8; size -= 8, to += 8, at += upcoming.step) {
+      __builtin_prefetch((const void*)(upcoming.first + at)), __builtin_prefetch((const void*)(upcoming.last + at));
+      store_raw(to, next());
+    }
     if (!size) return;
     auto rest = next();
     memcpy(to, &rest, size * sizeof(R));
   }
 
-  template <int Taps>
-  static Kernel by_reach(int64_t reach) {
+  template <int Taps> static Kernel by_reach(int64_t reach) {
     if (reach > 16) return &Across::run_groups<Taps, 0>;
     return reach > 8 ? &Across::run_groups<Taps, 16> : &Across::run_groups<Taps, 8>;
   }
@@ -130,8 +140,7 @@ class Across {
   Array<Vec<R, 8>> weights_;
 };
 
-template <class T>
-class Resampler {
+template <class T> class Resampler {
   using R = Real<T>;
   static constexpr int kDown = kAxes - 1;  // the innermost of the axes that number the rows
 
@@ -174,7 +183,8 @@ class Resampler {
     // A pixel is a row in itself if no tile would hold it, or if it is long and only copied.
     bool plain_rows = !count || inner > (call_.rule.linear ? kTileElements : 63);
     across_.depth = plain_rows ? 1 : inner;
-    if (!across_.axis.plan(plain_rows ? AxisSpec{inner, inner, 0} : call_.axes[--count], call_.rule, call_.adjoint)) return false;
+    if (!across_.axis.plan(plain_rows ? AxisSpec{inner, inner, 0} : call_.axes[--count], call_.rule, call_.adjoint))
+      return false;
     int64_t stride = across_.axis.in * across_.depth;
     for (int a = kDown; a >= 0; --a) {
       if (count && !rows_[a].plan(call_.axes[--count], call_.rule, call_.adjoint)) return false;
@@ -186,7 +196,9 @@ class Resampler {
   }
 
   Range pixels_of(int64_t tile) const { return {tile * tile_, min((tile + 1) * tile_, across_.axis.out)}; }
-  Range source_of(Range pixels) const { return {across_.axis.taps(pixels.begin).begin, across_.axis.taps(pixels.end - 1).end}; }
+  Range source_of(Range pixels) const {
+    return {across_.axis.taps(pixels.begin).begin, across_.axis.taps(pixels.end - 1).end};
+  }
 
   // Appends the input planes that make up an output plane, given its index over axes 0 to a.
   Term<R>* list_planes(int a, int64_t index, Term<R> so_far, Term<R>* terms) const {
@@ -210,6 +222,13 @@ class Resampler {
     int64_t held[2 << kDown];  // which input row each slot holds, resampled
     memset(held, -1, sizeof held);
 
+    auto upcoming = [&, step = in_size * sizeof(T) * 8 / out_size](int64_t plane, Range rows) {
+      auto address = [&](int64_t j) {
+        return uintptr_t(input) + (planes[plane].offset + j * strides_[kDown]) * sizeof(T);
+      };
+      return Upcoming{address(rows.begin), address(rows.end - 1), step};
+    };
+
     int64_t plane_count = 0;
     for (int64_t row = band.begin, y = row % down.out; row < band.end; ++row, y = y + 1 < down.out ? y + 1 : 0) {
       if (!y || row == band.begin) plane_count = list_planes(kDown - 1, row / down.out, {0, 1}, planes) - planes;
@@ -223,7 +242,7 @@ class Resampler {
           if (!across_first_ || held[slot] == offset) continue;
           held[slot] = offset;
           convert(input + offset, stage, in_size);
-          across_.run(stage, source.begin, pixels, slots + slot * slot_size_, spare);
+          across_.run(stage, source.begin, pixels, slots + slot * slot_size_, spare, upcoming(p, {j + 1, j + 2}));
         }
 
       if (across_first_) {
@@ -232,7 +251,8 @@ class Resampler {
         mix(input, terms, count, to, out_size);
       } else {
         mix(input, terms, count, stage, in_size);
-        across_.run(stage, source.begin, pixels, kSame<T, R> ? (R*)to : slots, spare);
+        across_.run(stage, source.begin, pixels, kSame<T, R> ? (R*)to : slots, spare,
+                    upcoming(0, down.taps(min(y + 1, down.out - 1))));
         if (!kSame<T, R>) convert(slots, to, out_size);
       }
     }
@@ -263,7 +283,8 @@ EXPORT int64_t dml_resample(const Call* call) {
 
 // One axis's table, for the other devices.
 EXPORT int64_t dml_place_samples(const Placement* call) {
-  auto place = call->dtype == kFloat64 && call->rule.linear ? place_samples<double, double> : place_samples<float, double>;
+  auto place =
+      call->dtype == kFloat64 && call->rule.linear ? place_samples<double, double> : place_samples<float, double>;
   place(call->axis, call->rule, call->cells, call->fractions);
   return kOk;
 }

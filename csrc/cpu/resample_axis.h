@@ -22,8 +22,7 @@ struct AxisSpec {
 
 // Sample i is (1 - fraction[i]) * input[cell[i]] + fraction[i] * input[cell[i] + 1].
 // Positions are rounded as torch's 1-D kernels round them when they compute in R.
-template <class R, class Fraction>
-void place_samples(AxisSpec axis, Rule rule, int32_t* cell, Fraction* fraction) {
+template <class R, class Fraction> void place_samples(AxisSpec axis, Rule rule, int32_t* cell, Fraction* fraction) {
   R step = axis.scale ? R(1 / axis.scale) : R(axis.cells) / R(axis.samples), last = axis.cells - 1;
   if (rule.coordinates == kAlignCorners) step = axis.samples > 1 ? last / R(axis.samples - 1) : 0;
   R rounding = !rule.linear && rule.coordinates != kAsymmetric ? 0.5 : 0;
@@ -44,8 +43,7 @@ struct Range {
 
 // One axis as a banded matrix: output i is the sum of weight(i, j) * input[j] over taps(i).
 // The adjoint reads the same tables the other way.
-template <class R>
-class Axis {
+template <class R> class Axis {
  public:
   int64_t in = 1, out = 1, most_taps = 1;
 

@@ -24,8 +24,7 @@ constexpr int64_t kTableBytes = 16 << 20, kStreamedBytes = 8 << 20;
 constexpr uint32_t kNoIndex = -1;
 using Indices = Vec<uint32_t, kLanes>;
 
-template <class R, bool Indexed>
-struct Cell {
+template <class R, bool Indexed> struct Cell {
   Vec<R, kLanes> value;
 
   INLINE static Cell filled(R value) { return {splat<kLanes>(value)}; }
@@ -33,8 +32,7 @@ struct Cell {
   INLINE void take(const Cell& other) { take_later(other); }
 };
 
-template <class R>
-struct Cell<R, true> {
+template <class R> struct Cell<R, true> {
   Vec<R, kLanes> value;
   Indices index;
 
@@ -54,8 +52,7 @@ struct Cell<R, true> {
 
 // Each cell becomes the maximum of itself and the one `shift` further on.
 // Not inlined: knowing that from == to, the compiler would use masked stores, which are slow on AMD.
-template <class C>
-__attribute__((noinline)) void widen(const C* from, C* to, int64_t cells, int64_t shift) {
+template <class C> __attribute__((noinline)) void widen(const C* from, C* to, int64_t cells, int64_t shift) {
   for (int64_t i = 0; i < cells - shift; ++i) {
     C cell = from[i];
     cell.take_later(from[i + shift]);
@@ -71,7 +68,8 @@ void pool_bins(const C* table, const Group& group, const Piece& piece, C* result
   auto tap = [](Bin bin, int t, int taps, int step) INLINE_LAMBDA {
     return t == taps - 1 ? bin.last : t == 0 ? bin.first : min(bin.first + t * step, bin.last);
   };
-  int taps_y = TapsY ? TapsY : y.taps, taps_x = TapsX ? TapsX : x.taps, step_y = width << y.level, step_x = 1 << x.level;
+  int taps_y = TapsY ? TapsY : y.taps, taps_x = TapsX ? TapsX : x.taps, step_y = width << y.level,
+      step_x = 1 << x.level;
   for (int i = 0; i < y.count; ++i) {
     Bin rows = y.bins[i];
     for (int j = 0; j < x.count; ++j, ++results) {
@@ -94,8 +92,7 @@ void pool_bins(const C* table, const Group& group, const Piece& piece, C* result
   }
 }
 
-template <class C>
-void pool_piece(const C* table, const Group& group, const Piece& piece, C* results) {
+template <class C> void pool_piece(const C* table, const Group& group, const Piece& piece, C* results) {
   static constexpr decltype(&pool_bins<0, 0, C>) kernels[4][4] = {
       {pool_bins<1, 1>, pool_bins<1, 2>, pool_bins<1, 3>, pool_bins<0, 0>},
       {pool_bins<2, 1>, pool_bins<2, 2>, pool_bins<2, 3>, pool_bins<0, 0>},
@@ -123,8 +120,7 @@ void separate_channels(const From* cells, int64_t bins, int64_t lanes, To* to, i
 }
 
 // One group of pieces, for one block of channels.
-template <class T, bool Indexed>
-struct Job {
+template <class T, bool Indexed> struct Job {
   using R = Real<T>;
   using C = Cell<R, Indexed>;
 
@@ -146,7 +142,8 @@ struct Job {
       // Rows are loaded as late as possible, to be still in the cache when they are read.
       load_until(piece->x.level || piece->y.level ? group.bottom : min<int64_t>(piece->y.end, group.bottom));
       for (; level_x < piece->x.level; ++level_x, level_y = 0) widen(table, table, group.cells(), 1 << level_x);
-      for (; level_y < piece->y.level; ++level_y) widen(level_y ? second : table, second, group.cells(), width << level_y);
+      for (; level_y < piece->y.level; ++level_y)
+        widen(level_y ? second : table, second, group.cells(), width << level_y);
       pool_piece(level_y ? second : table, group, *piece, results);
       write(*piece);
     }
@@ -182,7 +179,8 @@ struct Job {
       auto floor = splat<N>(R(-FLT_MAX));
       store_raw((R*)&cells[i].value + lane, max(value, floor));
       if constexpr (Indexed)
-        store_raw((uint32_t*)&cells[i].index + lane, uint32_t(first_index + i) | ~__builtin_convertvector(value > floor, Vec<uint32_t, N>));
+        store_raw((uint32_t*)&cells[i].index + lane,
+                  uint32_t(first_index + i) | ~__builtin_convertvector(value > floor, Vec<uint32_t, N>));
     };
     if (channel_stride == 1 && lanes == kLanes) {
       for (int64_t i = 0; i < count; ++i) put.template operator()<kLanes>(i, 0, load<kLanes>(from + i * column_stride));
@@ -192,6 +190,9 @@ struct Job {
         for (int i = 0; i < 8; ++i) rows[i] = from + min(lane + i, lanes - 1) * channel_stride;
         for (int64_t next = 0; next < count; next += 8) {
           int64_t at = min(next, count - 8);
+          // Sixteen short runs a plane apart are more than the hardware's prefetcher follows.
+          if (next % 16 == 0)
+            for (const T* row : rows) __builtin_prefetch((const void*)(uintptr_t(row + at) + 256));
           transpose([&](int i, int j) INLINE_LAMBDA { return load<4>(rows[i] + at + j); },
                     [&](int j, auto column) INLINE_LAMBDA { put.template operator()<8>(at + j, lane, column); });
         }
@@ -227,13 +228,13 @@ void fault_in(Threads threads, void* memory, int64_t bytes) {
   threads.each(bytes / kHugePage, [=](int64_t page, int64_t) { ((volatile char*)memory)[page * kHugePage] = 0; });
 }
 
-template <class T, bool Indexed>
-int64_t roi_pool(const Call& call) {
+template <class T, bool Indexed> int64_t roi_pool(const Call& call) {
   using C = typename Job<T, Indexed>::C;
   const Geometry& g = call.geometry;
   int64_t blocks = ceil_div(g.channels, kLanes), outputs = g.boxes * g.channels * g.pooled_height * g.pooled_width;
   if (!outputs) return kOk;
-  Threads threads = call.threads.for_work(g.boxes * g.channels * max(g.pooled_height * g.pooled_width, g.height * g.width / 256));
+  Threads threads =
+      call.threads.for_work(g.boxes * g.channels * max(g.pooled_height * g.pooled_width, g.height * g.width / 256));
   fault_in(threads, call.output, outputs * sizeof(T));
   if (Indexed) fault_in(threads, call.indices, outputs * sizeof(uint32_t));
 
@@ -247,8 +248,13 @@ int64_t roi_pool(const Call& call) {
     threads.each(jobs, [&](int64_t index, int64_t thread) {
       int64_t channel = index / plan.group_count * kLanes;
       C *results = scratch + thread * cells, *table = results + 2 * bins;
-      Job<T, Indexed> job{call, plan.groups[index % plan.group_count], channel, min(kLanes, g.channels - channel),
-                          outputs * int64_t(sizeof(T)) >= kStreamedBytes, results, results + bins};
+      Job<T, Indexed> job{call,
+                          plan.groups[index % plan.group_count],
+                          channel,
+                          min(kLanes, g.channels - channel),
+                          outputs * int64_t(sizeof(T)) >= kStreamedBytes,
+                          results,
+                          results + bins};
       if (plan.has_table(job.group)) job.pool(table, table + plan.table_cells);
       else job.pool_without_table(table);
       finish_streaming();

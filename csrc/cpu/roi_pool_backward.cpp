@@ -22,11 +22,11 @@ INLINE void scatter(const T* grad, const uint32_t* indices, int64_t bins, Real<T
   for (int64_t bin = 0; bin < bins; ++bin)
 #pragma GCC unroll 4
     for (int c = 0; c < Planes; ++c)
-      if (uint32_t index = indices[c * bins + bin]; index < plane) sums[c * plane + index] += load<1>(grad + c * bins + bin)[0];
+      if (uint32_t index = indices[c * bins + bin]; index < plane)
+        sums[c * plane + index] += load<1>(grad + c * bins + bin)[0];
 }
 
-template <class T>
-int64_t roi_pool_backward(const Call& call) {
+template <class T> int64_t roi_pool_backward(const Call& call) {
   using R = Real<T>;
   const Geometry& g = call.geometry;
   const R* rois = (const R*)g.rois;
@@ -36,7 +36,8 @@ int64_t roi_pool_backward(const Call& call) {
   if (!size) return kOk;
 
   Threads threads = call.threads.for_work(size / 4 + g.boxes * g.channels * bins);
-  int64_t block = clamp<int64_t>(min<int64_t>(ceil_div(kBlockBytes, plane * sizeof(R)), g.images * g.channels / threads.count), 1, 16);
+  int64_t block = clamp<int64_t>(
+      min<int64_t>(ceil_div(kBlockBytes, plane * sizeof(R)), g.images * g.channels / threads.count), 1, 16);
   int64_t blocks = ceil_div(g.channels, block);
   Array<R> scratch;
   if (!kSame<T, R> && !scratch.allocate(min(threads.count, g.images * blocks) * block * plane)) return kOutOfMemory;

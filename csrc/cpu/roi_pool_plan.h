@@ -15,8 +15,7 @@ struct Geometry {
 template <class R> bool names_an_image(R index, int64_t images) { return index > -1 && double(index) < images; }
 
 // The first bad box's row plus one, or kOk.
-template <class R>
-int64_t check_boxes(const Geometry& geometry) {
+template <class R> int64_t check_boxes(const Geometry& geometry) {
   for (int64_t row = 0; row < geometry.boxes; ++row) {
     const R* roi = (const R*)geometry.rois + 5 * row;
     bool good = names_an_image(roi[0], geometry.images);
@@ -28,7 +27,9 @@ int64_t check_boxes(const Geometry& geometry) {
 
 // A bin along one axis. First its cells [first, last); once its group is known, the offsets in the
 // group's table of its first and last tap. `first` is negative if it is empty.
-struct Bin { int32_t first, last; };
+struct Bin {
+  int32_t first, last;
+};
 
 // A piece along one axis. Its bins are read as `taps` runs of 2^level cells, which may overlap.
 struct Side {
@@ -88,11 +89,12 @@ class Plan {
   }
 
   int64_t piece_count() const { return geometry_.boxes * pieces_per_box(); }
-  int64_t pieces_per_round() const { return kPlanBytes / (sizeof(Piece) + sizeof(Group) + bins_per_piece() * sizeof(Bin)); }
+  int64_t pieces_per_round() const {
+    return kPlanBytes / (sizeof(Piece) + sizeof(Group) + bins_per_piece() * sizeof(Bin));
+  }
 
   // Plans `count` pieces from `first`.
-  template <class R>
-  [[nodiscard]] bool make(int64_t first, int64_t count) {
+  template <class R> [[nodiscard]] bool make(int64_t first, int64_t count) {
     if (!pieces_.allocate(count) || !groups.allocate(count) || !bins_.allocate(count * bins_per_piece())) return false;
     const Geometry& g = geometry_;
     for (int64_t i = 0; i < count; ++i) {
@@ -124,8 +126,7 @@ class Plan {
   int64_t pieces_per_box() const { return ceil_div(geometry_.pooled_height, rows_per_piece); }
   int64_t bins_per_piece() const { return rows_per_piece + geometry_.pooled_width; }
 
-  template <class Key>
-  static void sort(Piece* pieces, int64_t count, Key) {
+  template <class Key> static void sort(Piece* pieces, int64_t count, Key) {
     qsort(pieces, count, sizeof(Piece), [](const void* a, const void* b) {
       int64_t left = Key{}(*(const Piece*)a), right = Key{}(*(const Piece*)b);
       return (left > right) - (left < right);
@@ -141,7 +142,8 @@ class Plan {
       group.top = min<int64_t>(group.top, p->y.begin), group.bottom = max<int64_t>(group.bottom, p->y.end);
       group.left = min<int64_t>(group.left, p->x.begin), group.right = max<int64_t>(group.right, p->x.end);
       group.held_rows = max<int64_t>(group.held_rows, p->y.end - p->y.begin);
-      apart += int64_t(p->y.end - p->y.begin) * (p->x.end - p->x.begin + int64_t{16});  // rows end in part-used cache lines
+      apart +=
+          int64_t(p->y.end - p->y.begin) * (p->x.end - p->x.begin + int64_t{16});  // rows end in part-used cache lines
     }
     if (!apart) group.top = group.left = 0;
     if (count > 1 && (count > most_pieces_ || !has_table(group) || group.cells() > apart)) {
@@ -169,7 +171,8 @@ class Plan {
 
   void choose_taps(Group& group) {
     int limit = 0;
-    for (int64_t least = cost(group, 0), next; limit + 1 < kMostLevels && (next = cost(group, limit + 1)) < least; ++limit)
+    for (int64_t least = cost(group, 0), next; limit + 1 < kMostLevels && (next = cost(group, limit + 1)) < least;
+         ++limit)
       least = next;
     has_second_table |= limit > 0;
     // Widening takes the whole window. Without it, the tallest piece's rows are enough, and stay in the cache.
@@ -177,11 +180,13 @@ class Plan {
     auto settle = [&](Side& side, int64_t origin, int64_t stride) {
       side.level = side.level_within(limit), side.taps = side.reads(limit) / side.count;
       for (Bin* bin = side.bins; bin < side.bins + side.count; ++bin)
-        if (bin->first >= 0) *bin = {int32_t((bin->first - origin) * stride), int32_t((bin->last - (1 << side.level) - origin) * stride)};
+        if (bin->first >= 0)
+          *bin = {int32_t((bin->first - origin) * stride), int32_t((bin->last - (1 << side.level) - origin) * stride)};
     };
     for (Piece* p = group.pieces; p < group.pieces + group.count; ++p)
       settle(p->y, p->y.begin - (p->y.begin - group.top) % group.held_rows, group.width()), settle(p->x, group.left, 1);
-    sort(group.pieces, group.count, [](const Piece& p) { return int64_t(p.x.level * kMostLevels + p.y.level) << 32 | p.y.end; });
+    sort(group.pieces, group.count,
+         [](const Piece& p) { return int64_t(p.x.level * kMostLevels + p.y.level) << 32 | p.y.end; });
   }
 
   const Geometry& geometry_;

@@ -34,8 +34,7 @@ inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] in
 }
 
 // An uninitialised array, aligned for any vector.
-template <class T>
-class Array {
+template <class T> class Array {
  public:
   Array() = default;
   Array(const Array&) = delete;
@@ -70,7 +69,9 @@ struct Threads {
   // write far apart, and then helps with the others' runs.
   void each(int64_t jobs, auto body) const {
     int64_t team = min(count, jobs), arrived = 0;
-    struct alignas(64) { int64_t next; } runs[kMost];
+    struct alignas(64) {
+      int64_t next;
+    } runs[kMost];
     for (int64_t i = 0; i < team; ++i) runs[i].next = jobs * i / team;
     auto work = [&] {
       int64_t thread = __atomic_fetch_add(&arrived, 1, __ATOMIC_RELAXED);
@@ -86,13 +87,15 @@ struct Threads {
 
  private:
   // Always the whole team: libgomp destroys the threads that a smaller one leaves out.
-  template <class Work>
-  void on_every_thread(Work& work) const {
+  template <class Work> void on_every_thread(Work& work) const {
 #ifdef __linux__
     using GompParallel = void(void (*)(void*), void*, unsigned, unsigned);
     ((GompParallel*)fork)([](void* data) { (*(Work*)data)(); }, &work, 0, 0);
 #else
-    static struct { int32_t fields[4]; const char* source; } location{{0, 2}, ";unknown;unknown;0;0;;"};  // ident_t
+    static struct {
+      int32_t fields[4];
+      const char* source;
+    } location{{0, 2}, ";unknown;unknown;0;0;;"};  // ident_t
     using KmpcForkCall = void(void*, int32_t, void (*)(int32_t*, int32_t*, void*), ...);
     ((KmpcForkCall*)fork)(&location, 1, [](int32_t*, int32_t*, void* data) { (*(Work*)data)(); }, &work);
 #endif

@@ -17,8 +17,7 @@ struct Call {
 
 constexpr int64_t kJobElements = 16384;
 
-template <class In, class Out>
-int64_t scale_values(const Call& call) {
+template <class In, class Out> int64_t scale_values(const Call& call) {
   using R = Real<In>;
   auto* input = (const In*)call.input;
   auto* output = (Out*)call.output;
@@ -48,9 +47,8 @@ int64_t scale_values(const Call& call) {
       } else {
         int64_t channel = at / run % call.channels;
         R scale = call.scale(channel), bias = call.bias(channel);
-        for_vectors(to, count, [=]<int N>(int64_t i) INLINE_LAMBDA {
-          store<N>(to + i, load<N>(from + i) * scale + bias);
-        });
+        for_vectors(to, count,
+                    [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, load<N>(from + i) * scale + bias); });
       }
     }
   });

@@ -7,7 +7,9 @@
 
 #include "support.h"
 
-template <class T, int N> struct VectorOf { typedef T type __attribute__((vector_size(N * sizeof(T)))); };
+template <class T, int N> struct VectorOf {
+  typedef T type __attribute__((vector_size(N * sizeof(T))));
+};
 template <class T, int N> using Vec = typename VectorOf<T, N>::type;
 
 using Half = _Float16;
@@ -17,8 +19,12 @@ template <class A, class B> constexpr bool kSame = false;
 template <class A> constexpr bool kSame<A, A> = true;
 
 // The type that a stored T is computed in.
-template <class T> struct RealOf { using type = float; };
-template <> struct RealOf<double> { using type = double; };
+template <class T> struct RealOf {
+  using type = float;
+};
+template <> struct RealOf<double> {
+  using type = double;
+};
 template <class T> using Real = typename RealOf<T>::type;
 
 enum Dtype : int64_t { kFloat32, kFloat64, kFloat16, kBFloat16, kUint8 };
@@ -39,8 +45,7 @@ int64_t with_type(Dtype dtype, auto body) {
 
 template <int N, class T> INLINE Vec<T, N> splat(T value) { return value - Vec<T, N>{}; }
 
-template <int N, class T>
-INLINE Vec<T, N> load_raw(const T* from) {
+template <int N, class T> INLINE Vec<T, N> load_raw(const T* from) {
   Vec<T, N> value;
   memcpy(&value, from, sizeof value);
   return value;
@@ -48,20 +53,17 @@ INLINE Vec<T, N> load_raw(const T* from) {
 
 INLINE void store_raw(void* to, auto value) { memcpy(to, &value, sizeof value); }
 
-template <int N, class T>
-INLINE Vec<Real<T>, N> load(const T* from) {
+template <int N, class T> INLINE Vec<Real<T>, N> load(const T* from) {
   using Result = Vec<Real<T>, N>;
   if constexpr (kSame<T, BFloat16>)
     return (Result)(__builtin_convertvector(load_raw<N>((const uint16_t*)from), Vec<uint32_t, N>) << 16);
   else if constexpr (kSame<T, uint8_t>)
     return __builtin_convertvector(__builtin_convertvector(load_raw<N>(from), Vec<int32_t, N>), Result);
-  else
-    return __builtin_convertvector(load_raw<N>(from), Result);
+  else return __builtin_convertvector(load_raw<N>(from), Result);
 }
 
 // Rounds to the nearest T.
-template <int N, class T>
-INLINE void store(T* to, Vec<Real<T>, N> value) {
+template <int N, class T> INLINE void store(T* to, Vec<Real<T>, N> value) {
   if constexpr (kSame<T, float> && N > 8) {
     // Left alone, the compiler shuffles these stores, and out of order they run at half the speed.
     typedef float Unaligned __attribute__((vector_size(32), aligned(4)));
@@ -80,8 +82,7 @@ INLINE void store(T* to, Vec<Real<T>, N> value) {
 
 // Covers [0, count) with calls of body<N>(i), each for N elements from i. Calls may overlap, and
 // most of them start where `output` is aligned.
-template <class T>
-INLINE void for_vectors(const T* output, int64_t count, auto body) {
+template <class T> INLINE void for_vectors(const T* output, int64_t count, auto body) {
   if (count < 8) {
     for (int64_t i = 0; i < count; ++i) body.template operator()<1>(i);
     return;
@@ -90,14 +91,14 @@ INLINE void for_vectors(const T* output, int64_t count, auto body) {
   if (i) body.template operator()<8>(0);
   for (; i + 32 <= count; i += 32) {
     // A kernel that alternates between arithmetic and writing gives the hardware's prefetcher too little notice.
-    for (uintptr_t line = 0; line < 32 * sizeof(T); line += 64) __builtin_prefetch((void*)(uintptr_t(output + i) + 4096 + line));
+    for (uintptr_t line = 0; line < 32 * sizeof(T); line += 64)
+      __builtin_prefetch((void*)(uintptr_t(output + i) + 4096 + line));
     body.template operator()<32>(i);
   }
   for (; i < count; i += 8) body.template operator()<8>(min(i, count - 8));
 }
 
-template <class In, class Out>
-INLINE void convert(const In* from, Out* to, int64_t size) {
+template <class In, class Out> INLINE void convert(const In* from, Out* to, int64_t size) {
   for_vectors(to, size, [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, load<N>(from + i)); });
 }
 
@@ -122,8 +123,7 @@ INLINE void transpose(auto quad, auto take) {
 
 // from[index]. A Reach of 8 or 16 promises that every index is below it and that so many elements
 // can be read, which allows a permute in place of eight loads.
-template <int Reach, class R>
-INLINE Vec<R, 8> lookup(const R* from, const int32_t* index) {
+template <int Reach, class R> INLINE Vec<R, 8> lookup(const R* from, const int32_t* index) {
 #ifdef __AVX2__
   if constexpr (Reach && kSame<R, float>) {
     __m256i lanes = _mm256_loadu_si256((const __m256i*)index);

@@ -8,13 +8,30 @@
 
 namespace {
 
-struct Guid { uint32_t a; uint16_t b, c; uint8_t d[8]; };
+struct Guid {
+  uint32_t a;
+  uint16_t b, c;
+  uint8_t d[8];
+};
 constexpr Guid kCompiledOperator{0x6b15e56a, 0xbf5c, 0x4902, {0x92, 0xd8, 0xda, 0x3a, 0x65, 0x0a, 0xfe, 0xa4}};
 
-struct Buffer { void* resource; uint64_t offset, size; };                   // DML_BUFFER_BINDING
-struct Binding { int32_t type; const Buffer* buffer; };                     // DML_BINDING_DESC
-struct TableDesc { void* dispatchable; uint64_t cpu, gpu; uint32_t size; };  // DML_BINDING_TABLE_DESC
-struct Barrier { int32_t type, flags; void* resources[3]; };                // D3D12_RESOURCE_BARRIER
+struct Buffer {
+  void* resource;
+  uint64_t offset, size;
+};  // DML_BUFFER_BINDING
+struct Binding {
+  int32_t type;
+  const Buffer* buffer;
+};  // DML_BINDING_DESC
+struct TableDesc {
+  void* dispatchable;
+  uint64_t cpu, gpu;
+  uint32_t size;
+};  // DML_BINDING_TABLE_DESC
+struct Barrier {
+  int32_t type, flags;
+  void* resources[3];
+};  // D3D12_RESOURCE_BARRIER
 constexpr int32_t kBufferBinding = 1, kUavBarrier = 2;
 
 // Vtable slots.
@@ -22,8 +39,7 @@ enum { kQueryInterface = 0, kRelease = 2, kGetGpuAddress = 11 };
 enum { kBindOutputs = 9, kBindTemporary, kResetTable = 12, kGetDeviceRemovedReason = 15 };
 enum { kDispatch = 14, kSetPipeline = 25, kBarrier, kSetRootSignature = 29, kSetRootConstants = 35, kSetRootUav = 41 };
 
-template <class Result = void, class... Args>
-Result call(void* object, int slot, Args... args) {
+template <class Result = void, class... Args> Result call(void* object, int slot, Args... args) {
   return ((Result (*)(void*, Args...))(*(void***)object)[slot])(object, args...);
 }
 
@@ -36,7 +52,10 @@ constexpr int32_t kNotRecorded = int32_t(0x80004005), kBadTensor = int32_t(0x800
 struct Step {
   void *pipeline, *dispatchable;
   uint32_t groups_x, groups_y, inputs, tensor_count;
-  struct { char* impl; uint64_t bytes; } tensors[kBuffers];
+  struct {
+    char* impl;
+    uint64_t bytes;
+  } tensors[kBuffers];
   uint32_t constants[kConstants];
 };
 
@@ -114,7 +133,8 @@ void on_bind_inputs(void* table, uint32_t count, const Binding* bindings) {
 }
 
 void on_record_dispatch(void* recorder, void* list, void* dispatchable, void* table) {
-  if (!ride || dispatchable != ride->carrier.table.dispatchable) return record_dispatch(recorder, list, dispatchable, table);
+  if (!ride || dispatchable != ride->carrier.table.dispatchable)
+    return record_dispatch(recorder, list, dispatchable, table);
   Carrier& carrier = ride->carrier;
   if (carrier.recordings++) return;
   carrier.result = 0;
@@ -126,8 +146,7 @@ void on_record_dispatch(void* recorder, void* list, void* dispatchable, void* ta
   }
 }
 
-template <class Method>
-struct Diversion {
+template <class Method> struct Diversion {
   void** entry;
   Method*& original;
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
@@ -231,7 +232,7 @@ def roi_pool(
         return handle_torch_function(roi_pool, (input, boxes), input, boxes, output_size, spatial_scale)
     size: list[int] = output_size  # TorchScript has made a pair of it
     if not torch.jit.is_scripting():
-        size = list(output_size) if hasattr(output_size, "__len__") else [output_size] * 2
+        size = list(output_size) if isinstance(output_size, (list, tuple, np.ndarray)) else [output_size] * 2
     if len(size) != 2:
         raise ValueError(f"dml::roi_pool: output_size must be an int or (height, width), not {output_size}")
     rois = boxes if isinstance(boxes, Tensor) else _number_boxes(boxes)
