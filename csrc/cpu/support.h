@@ -58,23 +58,24 @@ template <class T> class Array {
 // torch's OpenMP team, entered through its runtime's own fork function.
 struct Threads {
   void* fork;
+  int (*thread_number)();
   int64_t count;
 
   static constexpr int64_t kMost = 256;
 
   // Waking the team costs about as much as touching this many elements.
-  Threads for_work(int64_t elements) const { return {fork, elements < 16384 ? 1 : min(count, kMost)}; }
+  Threads for_work(int64_t elements) const { return {fork, thread_number, elements < 16384 ? 1 : min(count, kMost)}; }
 
-  // Calls body(job, thread) for each job. A thread starts on its own run of jobs, so that threads
-  // write far apart, and then helps with the others' runs.
+  // Calls body(job, thread) for each job. A thread starts on the share that torch would give it, which
+  // its cache is likeliest to hold, and then helps with the others' shares.
   void each(int64_t jobs, auto body) const {
-    int64_t team = min(count, jobs), arrived = 0;
+    int64_t team = min(count, jobs);
     struct alignas(64) {
       int64_t next;
     } runs[kMost];
     for (int64_t i = 0; i < team; ++i) runs[i].next = jobs * i / team;
     auto work = [&] {
-      int64_t thread = __atomic_fetch_add(&arrived, 1, __ATOMIC_RELAXED);
+      int64_t thread = team > 1 ? thread_number() : 0;
       if (thread >= team) return;
       for (int64_t i = 0; i < team; ++i) {
         int64_t run = (thread + i) % team, end = jobs * (run + 1) / team;

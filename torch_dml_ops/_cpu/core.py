@@ -24,12 +24,13 @@ if INSTRUCTION_SET not in instruction_sets():
     raise ImportError(f"TORCH_DML_OPS_ISA is {INSTRUCTION_SET!r}, but this machine has only {instruction_sets()}")
 
 _library = ctypes.CDLL(str(Path(__file__).with_name(f"kernels-{INSTRUCTION_SET}.{'dll' if os.name == 'nt' else 'so'}")))
-_runtime, _symbol = {
+_runtime, _fork = {
     "linux": ("libtorch_cpu.so", "GOMP_parallel"),
     "win32": ("libiomp5md.dll", "__kmpc_fork_call"),
     "darwin": ("libtorch_cpu.dylib", "__kmpc_fork_call"),
 }[sys.platform]
-_FORK = ctypes.cast(ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _runtime))[_symbol], ctypes.c_void_p).value
+_openmp = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _runtime))
+_TEAM = [ctypes.cast(_openmp[name], ctypes.c_void_p).value for name in (_fork, "omp_get_thread_num")]
 
 
 def kernel(name: str, fields: str) -> Callable[..., int]:
@@ -39,10 +40,10 @@ def kernel(name: str, fields: str) -> Callable[..., int]:
     """
     function = _library[f"dml_{name}"]
     function.restype = ctypes.c_int64
-    pack = struct.Struct(f"Pqq{fields}").pack
+    pack = struct.Struct(f"PPqq{fields}").pack
 
     def call(dtype: torch.dtype, *values: float, tail: bytes = b"") -> int:
-        status: int = function(pack(_FORK, torch.get_num_threads(), DTYPES[dtype], *values) + tail)
+        status: int = function(pack(*_TEAM, torch.get_num_threads(), DTYPES[dtype], *values) + tail)
         if status == _OUT_OF_MEMORY:
             raise MemoryError(f"dml::{name}: not enough memory for the kernel's tables")
         return status
