@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 import torchvision
 from peers import other_libraries
-from timing import bound, error_of, interleaved, table
+from timing import Candidates, bound, error_of, interleaved, table
 from torch import Tensor
 from workloads import FORMATS, MAIN, OTHER_SHAPES, TRAINING, RoiPool, Workload
 
@@ -69,10 +69,17 @@ def scaling(name: str, work: Workload) -> list[str]:
         tenth = replace(
             work, **work_of, **({"size": (work.size[0] // 10, work.size[1])} if hasattr(work, "size") else {})
         )
-    calls = {"ours": partial(work.ours, *work.inputs), "floor": memory_floor(work.inputs[0], work.ours(*work.inputs))}
-    candidates = {f"{who} {count}": on_threads(count, call) for who, call in calls.items() for count in (1, 2)}
-    times = interleaved({**candidates, "tenth": on_threads(2, partial(tenth.ours, *tenth.inputs))})
-    ratios = times["ours 1"] / times["ours 2"], times["floor 1"] / times["floor 2"], times["ours 2"] / times["tenth"]
+
+    def calls(work: Workload) -> Candidates:
+        return {
+            "ours": partial(work.ours, *work.inputs),
+            "floor": memory_floor(work.inputs[0], work.ours(*work.inputs)),
+        }
+
+    candidates = {f"{who} {count}": on_threads(count, call) for who, call in calls(work).items() for count in (1, 2)}
+    times = interleaved(candidates | {f"{who} tenth": on_threads(2, call) for who, call in calls(tenth).items()})
+    pairs = ("1", "2"), ("2", "tenth")
+    ratios = [times[f"{who} {slow}"] / times[f"{who} {fast}"] for slow, fast in pairs for who in ("ours", "floor")]
     row = [name, *(f"{ratio:.2f}×" for ratio in ratios)]
     print(*row, sep="  ", flush=True)
     return row
@@ -108,7 +115,13 @@ def sections(only: str, results: list[Result]) -> Iterator[str]:
         results += measured if group is MAIN else []
         yield f"## {title}\n\n{table(header, [result.cells() for result in measured])}"
     rows = [scaling(name, replace(work)) for name, work in MAIN.items() if only in f"Scaling {name}"]
-    header = ["Workload", "Two threads over one", "The same for the floor", "Time over a tenth of the boxes or rows"]
+    header = [
+        "Workload",
+        "Two threads over one",
+        "The floor's",
+        "Time over a tenth of the boxes or rows",
+        "The floor's",
+    ]
     yield f"## Scaling\n\n{table(header, rows)}"
     rows = [one_small_box(channels) for channels in (3, 256) if only in "One small box"]
     yield f"## One small box\n\n{table(['Channels', 'Ours, µs', 'torchvision, µs', 'Speed-up'], rows)}"

@@ -137,6 +137,17 @@ def test_image_sizes(device, shape, size, layout):
     assert_rounded(actual, reference.grad, torch.float32, error * reference.grad.max().item())
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.uint8])
+@pytest.mark.parametrize(
+    ("size", "layout"), [((1001, 77), "contiguous"), ((15, 5003), "contiguous"), ((277, 281), "channels_last")]
+)
+def test_outputs_large_enough_to_bypass_the_cache(dtype, size, layout):
+    x = laid_out(random_values((1, 111 if dtype == torch.uint8 else 67, 9, 31), dtype, 0), layout, "cpu")[0]
+    for mode in ("nearest", "linear"):
+        parts = [dml.resample(part.contiguous(), None, mode, size) for part in x.split(8, 1)]
+        assert torch.equal(dml.resample(x, None, mode, size), torch.cat(parts, 1))
+
+
 @pytest.mark.parametrize("mode", ["nearest", "linear"])
 def test_a_nan_stays_among_its_neighbours(device, mode):
     x = torch.zeros(1, 3, 9, 40)

@@ -47,8 +47,9 @@ def test_generated_cases(device, shape, shared, form, layout, seed, data):
 
 
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
-def test_cpu_rounds_as_torch_does(layout):
-    x, bias = torch.randn(2, 3, 101, 203).contiguous(memory_format=layout), torch.randn(3)
+@pytest.mark.parametrize("height", [101, 2001])  # the second is large enough to bypass the cache
+def test_cpu_rounds_as_torch_does(layout, height):
+    x, bias = torch.randn(2, 3, height, 203).contiguous(memory_format=layout), torch.randn(3)
     output = dml.value_scale_2d(x, 0.37, bias.tolist())
     assert_equal(output, x * 0.37 + bias.view(3, 1, 1))
     assert output.is_contiguous(memory_format=layout)

@@ -158,7 +158,8 @@ template <class T> class Resampler {
     across_first_ = !call_.adjoint && !axis.is_copy() && out_rows_ > in_rows_;
     stage_size_ = ceil_div(widest * depth + across_.overrun(), 16) * 16;
     slot_size_ = ceil_div(tile_ * depth, 16) * 16;
-    int64_t values = stage_size_ + slot_size_ * (across_first_ ? 2 * outer_terms_ : 1);
+    slots_size_ = slot_size_ * (across_first_ ? 2 * outer_terms_ : 1);
+    int64_t values = stage_size_ + slots_size_ + slot_size_ + Writer<T>::kBatch;
     int64_t terms = outer_terms_ * (1 + rows_[kDown].most_taps) + axis.most_taps + 8;  // 8: no shared cache line
     Threads threads = call_.threads.for_work(max(out_rows_ * row_size, in_rows_ * axis.in * depth / 4));
     Array<R> all_values;
@@ -217,6 +218,7 @@ template <class T> class Resampler {
     int64_t depth = across_.depth, in_size = source.size() * depth, out_size = pixels.size() * depth;
     const T* input = (const T*)call_.input + source.begin * depth;
     R* slots = stage + stage_size_;
+    Writer<T> writer(out_rows_ * across_.axis.out * depth, (T*)(slots + slots_size_));
     Term<R>*terms = planes + outer_terms_, *spare = terms + outer_terms_ * down.most_taps;
     memset(stage + in_size, 0, across_.overrun() * sizeof(R));
     int64_t held[2 << kDown];  // which input row each slot holds, resampled
@@ -232,7 +234,7 @@ template <class T> class Resampler {
     int64_t plane_count = 0;
     for (int64_t row = band.begin, y = row % down.out; row < band.end; ++row, y = y + 1 < down.out ? y + 1 : 0) {
       if (!y || row == band.begin) plane_count = list_planes(kDown - 1, row / down.out, {0, 1}, planes) - planes;
-      T* to = (T*)call_.output + (row * across_.axis.out + pixels.begin) * depth;
+      T* to = writer.place((T*)call_.output + (row * across_.axis.out + pixels.begin) * depth, out_size);
       Range taps = down.taps(y);
       int64_t count = 0;
       for (int64_t p = 0; p < plane_count; ++p)
@@ -262,7 +264,7 @@ template <class T> class Resampler {
   Axis<R> rows_[kAxes];
   Across<R> across_;
   int64_t strides_[kAxes], in_rows_ = 1, out_rows_ = 1, outer_terms_ = 1;
-  int64_t tile_, stage_size_, slot_size_;
+  int64_t tile_, stage_size_, slot_size_, slots_size_;
   bool across_first_;
 };
 

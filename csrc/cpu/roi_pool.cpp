@@ -20,7 +20,7 @@ struct Call {
   uint32_t* indices;  // null unless wanted
 };
 
-constexpr int64_t kTableBytes = 16 << 20, kStreamedBytes = 8 << 20;
+constexpr int64_t kTableBytes = 16 << 20;
 constexpr uint32_t kNoIndex = -1;
 using Indices = Vec<uint32_t, kLanes>;
 

@@ -150,6 +150,8 @@ INLINE Vec<float, 8> blend_pairs(const float* from, const int32_t* index, Vec<fl
          b * __builtin_shufflevector(x, y, 1, 3, 9, 11, 5, 7, 13, 15);
 }
 
+constexpr int64_t kStreamedBytes = 8 << 20;
+
 // A copy that bypasses the cache, for outputs too large to stay in it. Follow with finish_streaming().
 INLINE void stream_copy(void* to, const void* from, int64_t bytes) {
   int64_t done = 0;
@@ -167,3 +169,36 @@ INLINE void finish_streaming() {
   _mm_sfence();
 #endif
 }
+
+// Writes an output of `size` elements in runs. One too large for the cache is gathered in `buffer`, which
+// must hold kBatch more elements than any run, and then streamed in whole cache lines.
+template <class T> class Writer {
+ public:
+  static constexpr int64_t kBatch = 256;
+
+  // Past 32 MB malloc maps fresh pages, and clearing one has just brought it into the cache.
+  static bool streams(int64_t size) { return size * sizeof(T) >= kStreamedBytes && size * sizeof(T) < 32 << 20; }
+
+  Writer(int64_t size, T* buffer) : buffer_(streams(size) ? buffer : nullptr) {}
+  ~Writer() { flush(held_), finish_streaming(); }
+
+  // Where to put the `count` elements that belong at `to`. They must be there by the next call.
+  INLINE T* place(T* to, int64_t count) {
+    if (!buffer_) return to;
+    if (to != to_ + held_) flush(held_), to_ = to;
+    else if (held_ >= kBatch) flush(held_ - uintptr_t(to) % 64 / sizeof(T));
+    held_ += count;
+    return buffer_ + held_ - count;
+  }
+
+ private:
+  void flush(int64_t count) {
+    if (!count) return;
+    stream_copy(to_, buffer_, count * sizeof(T));
+    to_ += count, held_ -= count;
+    memcpy(buffer_, buffer_ + count, held_ * sizeof(T));
+  }
+
+  T *buffer_, *to_ = nullptr;
+  int64_t held_ = 0;
+};
