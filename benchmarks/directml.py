@@ -13,6 +13,7 @@ from timing import bound, error_of, interleaved, table
 from torch import Tensor
 from workloads import MAIN, TRAINING, Resample, RoiPool, ValueScale, Workload
 
+from torch_dml_ops import resample
 from torch_dml_ops._directml import descriptors
 from torch_dml_ops._directml.route import adapter_or_reason
 
@@ -44,11 +45,12 @@ def beside_stock(name: str, work: Workload) -> list[str]:
 def host_times() -> list[list[str]]:
     works = {
         "roi_pool": RoiPool((1, 8, 16, 16), 8, 16),
-        "resample": Resample((1, 3, 16, 16), (24, 24)),
+        "interpolate": Resample((1, 3, 16, 16), (24, 24)),
         "value_scale_2d": ValueScale((1, 3, 16, 16)),
     }
-    x = on_device(works["resample"])[0]
+    x = on_device(works["interpolate"])[0]
     calls = {"x + x": lambda: x + x, **{name: partial(work.ours, *on_device(work)) for name, work in works.items()}}
+    calls["resample"] = partial(resample, x, [1.5, 1.5], "linear")
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(100):
         for name, call in calls.items():

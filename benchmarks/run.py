@@ -39,7 +39,7 @@ def draw_chart(results: list, path: Path) -> None:
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(results)), [result.name for result in results])
     axes.set(
-        xscale="log", xlim=(0.5, None), xlabel=f"Speed-up on {THREADS} CPU threads", ylim=(len(results) - 0.4, -0.6)
+        xscale="log", xlim=(0.25, None), xlabel=f"Speed-up on {THREADS} CPU threads", ylim=(len(results) - 0.4, -0.6)
     )
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.spines[["top", "right"]].set_visible(False)

@@ -40,13 +40,9 @@ def inputs(directml):
 def new_adapter(directml):
     """An adapter with nothing cached, which goes through its self-check again."""
 
-    def forget():
-        torch.ones(1).to(directml).cpu()  # the GPU must be done with the old one
-        route.adapter_or_reason.cache_clear()
-
-    forget()
+    route.adapter_or_reason.cache_clear()
     yield
-    forget()
+    route.adapter_or_reason.cache_clear()
 
 
 @pytest.fixture
@@ -222,7 +218,7 @@ def test_the_cache_is_bounded(inputs, new_adapter, monkeypatch, directml):
         assert_equal(result, inputs[0].cpu() + bias)
 
 
-def test_the_carrier_survives_torch_directmls_own_eviction(inputs, directml):
+def test_the_carrier_survives_many_other_kernels(inputs, directml):
     assert_all_calls_work(inputs)
     for size in range(2, 2500):
         torch.empty(size, device=directml).neg()

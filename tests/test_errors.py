@@ -53,6 +53,7 @@ CASES = [
     (lambda x: ops.resample(x, [2], coordinates="edge"), "coordinates must be one of"),
     (lambda x: ops._resample_backward(x, None, "linear", [0], "half_pixel"), "axis 3 cannot be empty"),
     (lambda x: ops._resample_backward(x, [2.0], "linear", [2, 2], "half_pixel"), "scales covers 1 axes"),
+    (lambda x: torch.vmap(dml.resample, (0, None))(x, [2] * 4), "must cover the last 1 to 3"),
     (lambda x: dml.Resample(2.0), "scales and size must be sequences"),
     (lambda x: dml.interpolate(x), "either size or scale_factor"),
     (lambda x: dml.interpolate(x, 2, 2.0), "either size or scale_factor"),

@@ -56,22 +56,17 @@ def roi_pool(
 
     plan, rounded = _scratch(input.device, 1 << boxes.bit_length())
     features = input.contiguous() if input.numel() else plan  # no bin of an empty map is read
+    rois = rois.to(input.device) if rois.is_cpu else rois
     pooling, described = None, _compiled_count(boxes)
     if input.numel() and not with_indices:
-        pooling = adapter.operator(
-            _describe, (input.itemsize, shape, described, height, width), features, rounded, output
-        )
+        sizes = input.itemsize, shape, described, height, width
+        pooling = adapter.operator(_describe, sizes, features, rounded, output)
     scale_bits, dtype = int.from_bytes(struct.pack("<f", scale), "little"), SHADER_DTYPES[input.dtype]
     constants = *shape, boxes, height, width, dtype, scale_bits, described if pooling else 0, with_indices
-    adapter.run(
-        adapter.shader(
-            "roi_pool_plan", boxes, (rois.to(input.device) if rois.is_cpu else rois, plan, rounded), constants
-        ),
-        *([pooling] if pooling else []),
-        adapter.shader(
-            "roi_pool", words(output), (features, output, plan, plan if indices is None else indices), constants
-        ),
-    )
+    planning = adapter.shader("roi_pool_plan", boxes, (rois, plan, rounded), constants)
+    tensors = features, output, plan, plan if indices is None else indices
+    finishing = adapter.shader("roi_pool", words(output), tensors, constants)
+    adapter.run(*filter(None, (planning, pooling, finishing)))
     return output, indices
 
 
@@ -97,11 +92,9 @@ def roi_pool_backward(adapter: Adapter, grad: Tensor, rois: Tensor, indices: Ten
                 adapter.run(adapter.shader("roi_pool_backward_ordered", channels, tensors, (*constants, *span)))
         else:
             adapter.run(adapter.shader("roi_pool_backward", grad.numel(), tensors, constants))
-    return (
-        sums
-        if grad.dtype is torch.float32
-        else by_shader(adapter, sums, [1.0], [0.0], output_like(grad, shape, grad.dtype))
-    )
+    if grad.dtype is torch.float32:
+        return sums
+    return by_shader(adapter, sums, [1.0], [0.0], output_like(grad, shape, grad.dtype))
 
 
 @or_through(_portable.roi_pool_gather)

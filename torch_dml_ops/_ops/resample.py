@@ -99,6 +99,11 @@ class _Resample(Operator):
         input_size = ctx.shape[-len(scales or size) :]
         return _Adjoint.op(grads[0], scales, mode, input_size, coordinates), None, None, None, None
 
+    @classmethod
+    def on_batch(cls, batch: Tensor, *args: Any) -> Tensor:
+        axes_of(batch.shape[1:], args[0], args[2])  # or one axis too many would resample the batch
+        return cls.op(batch, *args)
+
 
 class _Adjoint(Operator):
     schema = (
