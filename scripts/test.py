@@ -16,13 +16,21 @@ NEWEST = ["torch==2.14.1", "torchvision==0.29.1", "build", "mypy==2.5.0", "ruff=
 HAS_ADAPTER = "import torch_directml; assert torch_directml.is_available()"
 
 not_run: list[str] = []
+failed: list[str] = []
 
 
-def run(*command: object, cwd: Path = ROOT, **variables: str) -> None:
+def check(*command: object, cwd: Path = ROOT, **variables: str) -> bool:
+    """Run a command whose failure should not hide the other results."""
     words = list(map(str, command))
     print(f"\n$ {shlex.join(words)}", flush=True)
-    if subprocess.run(words, cwd=cwd, env=os.environ | variables).returncode:
-        sys.exit(f"FAILED: {shlex.join(words)}")
+    if code := subprocess.run(words, cwd=cwd, env=os.environ | variables).returncode:
+        failed.append(shlex.join(words))
+    return code == 0
+
+
+def run(*command: object) -> None:
+    if not check(*command):
+        sys.exit(f"FAILED: {failed[-1]}")
 
 
 def environment(name: str, wheel: Path, extras: str, *packages: str) -> Path:
@@ -59,11 +67,12 @@ def test_with_directml(wheel: Path, test_device: bool, strict: bool) -> None:
         found = find_adapter(python, test_device)
         if isinstance(found, dict):
             # In tests/, so that Python imports the installed package and not the source.
-            return run(python, "-m", "pytest", "-q", cwd=TESTS, **found, REQUIRE_DIRECTML="1" if strict else "")
+            check(python, "-m", "pytest", "-q", cwd=TESTS, **found, REQUIRE_DIRECTML="1" if strict else "")
+            return
         not_run.append(f"DirectML: {(problem := found)}")
-        run(python, "-m", "pytest", "-q", "-m", "not directml", cwd=TESTS)
+        check(python, "-m", "pytest", "-q", "-m", "not directml", cwd=TESTS)
     if strict:
-        sys.exit(f"FAILED: DirectML cannot run: {problem}")
+        failed.append(f"DirectML cannot run: {problem}")
 
 
 def test_on_windows() -> None:
@@ -83,7 +92,7 @@ def test_on_windows() -> None:
     )
     # Wine has no traffic counters, no compiler for Inductor, and none of the examples' or ONNX's packages.
     left_out = "-m", "not counters and not toolchain", "--ignore=test_onnx.py", "--ignore=test_examples.py"
-    run("timeout", 1200, wine / "winpy", "-m", "pytest", "-q", *left_out, cwd=TESTS, REQUIRE_DIRECTML="1")
+    check("timeout", 1200, wine / "winpy", "-m", "pytest", "-q", *left_out, cwd=TESTS, REQUIRE_DIRECTML="1")
 
 
 def test_packaging(python: Path) -> None:
@@ -92,7 +101,7 @@ def test_packaging(python: Path) -> None:
     for source in (build_wheel("manylinux2014_x86_64", WHEELS), sdist, f"git+{ROOT.as_uri()}"):
         with tempfile.TemporaryDirectory() as folder:
             run(python, "-m", "pip", "install", "-qq", "--no-deps", "--no-cache-dir", "--target", folder, source)
-            run(python, ROOT / "examples/detect.py", cwd=Path(folder), PYTHONPATH=folder)
+            check(python, ROOT / "examples/detect.py", cwd=Path(folder), PYTHONPATH=folder)
     print("Cross-compiled", build_wheel("manylinux2014_aarch64", WHEELS).name)
 
 
@@ -104,18 +113,20 @@ def main() -> None:
 
     wheel = build_wheel(None, WHEELS)
     python = environment("torch-2.14.1", wheel, "test", *NEWEST)
-    run(python, "-m", "ruff", "check")
-    run(python, "-m", "ruff", "format", "--check")
-    run(python, "-m", "mypy")
-    run(python, "-m", "pytest", "-q", "-m", "not directml", cwd=TESTS)
+    check(python, "-m", "ruff", "check")
+    check(python, "-m", "ruff", "format", "--check")
+    check(python, "-m", "mypy")
+    check(python, "-m", "pytest", "-q", "-m", "not directml", cwd=TESTS)
     test_with_directml(wheel, not args.no_test_device, args.all)
     if args.all:
         test_on_windows()
         test_packaging(python)
     else:
         not_run.append("Windows under Wine, and packaging: pass --all, as root on Debian")
-    print("\nAll that ran passed. pytest lists above any test that it skipped.")
-    print(*(f"Not run: {each}" for each in not_run), sep="\n")
+    print("", *(f"Not run: {each}" for each in not_run), "pytest lists above any test that it skipped.", sep="\n")
+    if failed:
+        sys.exit("\n".join(f"FAILED: {each}" for each in failed))
+    print("All that ran passed.")
 
 
 if __name__ == "__main__":

@@ -47,8 +47,10 @@ class ScriptGraph:
 
     def _argument(self, value: Any, original: Any) -> Any:
         # From the original graph, because the ONNX one has rounded the floats.
-        if original.node().kind() == "prim::Constant" and not isinstance(original.type(), torch.TensorType):
-            return original.toIValue()
+        if original.node().kind() == "prim::Constant":
+            if not isinstance(constant := original.toIValue(), Tensor):
+                return constant
+            return value if constant.dim() else constant.item()  # the exporter has made tensors of the numbers
         if original.node().kind() == "prim::ListConstruct":
             return list(map(self._argument, symbolic_helper._unpack_list(value), original.node().inputs()))
         return value
