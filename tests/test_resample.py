@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_equal, assert_rounded, float_dtypes, laid_out, layouts, ops, ramp, random_values, seeds
+from support import assert_equal, assert_rounded, float_dtypes, laid_out, layouts, ops, ramp, random_values, seeds, wide
 
 import torch_dml_ops as dml
 
@@ -110,6 +110,8 @@ def test_generated_cases(device, call, mode, coordinates, layout, seed, data):
         (actual,) = torch.autograd.grad(output, leaf, grad_on_device)
         transposed = [each.T for each in matrices]
         largest = max(apply(grad.abs(), transposed).max().item(), grad.abs().max().item())
+        terms = math.prod(int(each.count_nonzero(1).max()) for each in matrices)  # each addition rounds
+        error += terms * torch.finfo(wide(grad).dtype).eps / 2
         assert_rounded(actual, apply(grad, transposed), dtype, error * largest)
 
 
