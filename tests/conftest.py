@@ -93,9 +93,9 @@ def counters(directml):
     def measure(function):
         function()
         torch.ones(1).to(directml).cpu()  # flushes
-        before = [read(i) for i in range(4)]
+        before = [read(i) for i in range(3)]
         function()
-        return {name: read(i) - before[i] for name, i in (("dispatches", 0), ("uploaded", 2), ("read_back", 3))}
+        return {name: read(i) - before[i] for i, name in enumerate(["dispatches", "uploaded", "read_back"])}
 
     return measure
 

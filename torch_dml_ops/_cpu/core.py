@@ -9,6 +9,8 @@ from pathlib import Path
 
 import torch
 
+from .._native import library_path
+
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3, torch.uint8: 4}
 _OUT_OF_MEMORY = -1
 
@@ -23,7 +25,7 @@ INSTRUCTION_SET = os.environ.get("TORCH_DML_OPS_ISA") or instruction_sets()[-1]
 if INSTRUCTION_SET not in instruction_sets():
     raise ImportError(f"TORCH_DML_OPS_ISA is {INSTRUCTION_SET!r}, but this machine has only {instruction_sets()}")
 
-_library = ctypes.CDLL(str(Path(__file__).with_name(f"kernels-{INSTRUCTION_SET}.{'dll' if os.name == 'nt' else 'so'}")))
+_library = ctypes.CDLL(library_path(f"_cpu/kernels-{INSTRUCTION_SET}"))
 _runtime, _fork = {
     "linux": ("libtorch_cpu.so", "GOMP_parallel"),
     "win32": ("libiomp5md.dll", "__kmpc_fork_call"),

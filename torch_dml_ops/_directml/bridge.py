@@ -5,11 +5,11 @@ import sys
 from ctypes import byref, c_int32, c_uint32, c_uint64, c_void_p, py_object
 from functools import partial
 from importlib import metadata
-from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from .._native import library_path
 from . import com
 from .com import DirectMLError
 from .device import Device
@@ -50,7 +50,7 @@ class Carrier:
         self._condition = torch.zeros(1, dtype=torch.bool, device="cpu").to(device)
         operands = [torch.zeros(1, dtype=torch.float32, device="cpu").to(device) for _ in range(2)]
         self._operation = py_object(partial(torch.where, self._condition, *operands))
-        native = ctypes.PyDLL(str(Path(__file__).with_name(f"carrier-native.{'dll' if com.WINDOWS else 'so'}")))
+        native = ctypes.PyDLL(library_path("_directml/carrier-native"))
         self._ride = native.dml_ride
         self._ride.restype = py_object
 

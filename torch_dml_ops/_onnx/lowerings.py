@@ -69,12 +69,7 @@ def _from_table(graph: Graph, input: Any, dim: int, axis: Axis, rule: Rule) -> A
 
 
 def _resample(
-    graph: Graph,
-    input: Any,
-    scales: list[float] | None = None,
-    mode: str = "nearest",
-    size: list[Any] | None = None,
-    coordinates: str = "half_pixel",
+    graph: Graph, input: Any, scales: list[float] | None, mode: str, size: list[Any] | None, coordinates: str
 ) -> Any:
     shape, dtype, rule = graph.shape(input), graph.dtype(input), rule_of(mode, coordinates)
     values = graph.cast(input, compute_dtype(dtype)) if rule.linear else input

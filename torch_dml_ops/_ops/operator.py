@@ -72,7 +72,7 @@ class Operator(torch.autograd.Function):
             keys = keys & _BELOW_AUTOGRAD
             plain = keys.highestPriorityTypeId().value in _OUR_KEYS
             if not plain and name in ONNX_LOWERINGS and torch.onnx.is_in_onnx_export() and is_fake(args[0]):
-                return ONNX_LOWERINGS[name](*args)
+                return ONNX_LOWERINGS[name](*args, *defaults[len(args) :])
             if _may_need_derivative(args):
                 return differentiate(*args)
             if plain:  # nothing else to visit: skip the second dispatch
