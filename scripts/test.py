@@ -6,31 +6,50 @@ import shlex
 import subprocess
 import sys
 import tempfile
+import time
 import venv
+from collections import deque
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, STDOUT
 
 from build_wheels import ROOT, build_wheel
 
 CACHE, TESTS, WHEELS = ROOT / ".cache", ROOT / "tests", ROOT / ".cache/wheels"
 NEWEST = ["torch==2.14.1", "torchvision==0.29.1", "build", "mypy==2.5.0", "ruff==0.17.8"]
 HAS_ADAPTER = "import torch_directml; assert torch_directml.is_available()"
+STARTED = time.monotonic()
 
 not_run: list[str] = []
 failed: list[str] = []
 
 
+def minutes() -> str:
+    return f"{(time.monotonic() - STARTED) / 60:.1f} min"
+
+
 def check(*command: object, cwd: Path = ROOT, **variables: str) -> bool:
-    """Run a command whose failure should not hide the other results."""
-    words = list(map(str, command))
-    print(f"\n$ {shlex.join(words)}", flush=True)
-    if code := subprocess.run(words, cwd=cwd, env=os.environ | variables).returncode:
-        failed.append(shlex.join(words))
+    """Run a command whose failure should not hide the other results. Its last lines are kept for the summary."""
+    words, last_lines = list(map(str, command)), deque[bytes](maxlen=8)
+    print(f"\n[{minutes()}] $ {shlex.join(words)}", flush=True)
+    streams = {"stdin": DEVNULL, "stdout": PIPE, "stderr": STDOUT}
+    with subprocess.Popen(words, cwd=cwd, env=os.environ | variables, **streams) as process:
+        for line in process.stdout:
+            last_lines.append(line)
+            sys.stdout.buffer.write(line)
+            sys.stdout.flush()
+    if code := process.returncode:
+        failed.append(f"{shlex.join(words)} (exit {code})\n{b''.join(last_lines).decode(errors='replace')}")
     return code == 0
 
 
 def run(*command: object) -> None:
     if not check(*command):
-        sys.exit(f"FAILED: {failed[-1]}")
+        exit_on_failures()
+
+
+def exit_on_failures() -> None:
+    if failed:
+        sys.exit("\n".join(f"FAILED: {each}" for each in failed))
 
 
 def environment(name: str, wheel: Path, extras: str, *packages: str) -> Path:
@@ -78,18 +97,8 @@ def test_with_directml(wheel: Path, test_device: bool, strict: bool) -> None:
 def test_on_windows() -> None:
     wine = CACHE / "wine"
     run(TESTS / "softgpu/windows/setup", wine)
-    target = "--target", wine / "python/Lib/site-packages", "--platform", "win_amd64"
-    run(
-        sys.executable,
-        "-m",
-        "pip",
-        "install",
-        "-qq",
-        "--no-deps",
-        "--upgrade",
-        *target,
-        build_wheel("win_amd64", WHEELS),
-    )
+    pip = sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--upgrade", "--platform", "win_amd64"
+    run(*pip, "--target", wine / "python/Lib/site-packages", build_wheel("win_amd64", WHEELS))
     # Wine has no traffic counters, no compiler for Inductor, and none of the examples' or ONNX's packages.
     left_out = "-m", "not counters and not toolchain", "--ignore=test_onnx.py", "--ignore=test_examples.py"
     check("timeout", 1200, wine / "winpy", "-m", "pytest", "-q", *left_out, cwd=TESTS, REQUIRE_DIRECTML="1")
@@ -124,9 +133,8 @@ def main() -> None:
     else:
         not_run.append("Windows under Wine, and packaging: pass --all, as root on Debian")
     print("", *(f"Not run: {each}" for each in not_run), "pytest lists above any test that it skipped.", sep="\n")
-    if failed:
-        sys.exit("\n".join(f"FAILED: {each}" for each in failed))
-    print("All that ran passed.")
+    exit_on_failures()
+    print(f"All that ran passed, in {minutes()}.")
 
 
 if __name__ == "__main__":
