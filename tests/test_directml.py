@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,7 +15,7 @@ import torch
 from support import assert_equal, detector_inputs, ops, run_python
 
 import torch_dml_ops as dml
-from torch_dml_ops._directml import adapter, bridge, descriptors, route
+from torch_dml_ops._directml import adapter, bridge, com, descriptors, route
 from torch_dml_ops._directml.com import DirectMLError
 from torch_dml_ops._directml.device import Device
 
@@ -213,9 +214,46 @@ def test_more_threads_than_one_row_of_groups(directml):
 def test_the_cache_is_bounded(inputs, new_adapter, monkeypatch, directml):
     monkeypatch.setattr(adapter, "CACHED_OPERATORS", 8)
     results = [dml.value_scale_2d(inputs[0], 1, bias) for bias in range(50)]
-    assert len(route.adapter_or_reason(directml)._operators) <= 8
+    assert route.adapter_or_reason(directml)._operator.cache_info().currsize == 8
     for bias, result in enumerate(results):
         assert_equal(result, inputs[0].cpu() + bias)
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_queued_work_keeps_the_tensors_that_python_has_dropped(directml, name):
+    """torch-directml pools 512 freed buffers, and destroys the others at once."""
+
+    def step(x, rois):
+        output = CALLS[name](dml.value_scale_2d(x.requires_grad_(), 2, 1), rois)
+        return torch.autograd.grad(output, x, output.detach())[0]
+
+    host = detector_inputs()
+    for _ in range(2):
+        crowd = [torch.empty(64 * size + 9999, device=directml) for size in range(600)]
+        result = step(*(each.to(directml) for each in host))
+        crowd.clear()
+        torch.testing.assert_close(result.cpu(), step(host[0].clone(), host[1]))
+
+
+def test_a_tensor_is_held_until_the_gpu_is_done_and_no_longer(inputs):
+    core = ctypes.c_uint64.from_address(inputs[0]._cdata + bridge._CORE_OFFSET).value
+
+    def references():
+        com.call(core, 1)  # AddRef
+        return com.call(core, 2)  # Release
+
+    def settles_at(count):
+        inputs[1].cpu()  # waits for the GPU; another thread then lets go
+        return any(references() == count or time.sleep(0.01) for _ in range(1000))
+
+    assert settles_at(1)
+    for _ in range(3):  # at most one of them fills the command list
+        CALLS["value_scale_2d"](*inputs)
+        if references() > 1:
+            break
+    else:
+        pytest.fail("queued work does not hold its input")
+    assert settles_at(1)
 
 
 def test_the_carrier_survives_many_other_kernels(inputs, directml):
@@ -265,13 +303,22 @@ def test_a_failure_in_mid_dispatch_is_raised_and_leaves_no_trace(inputs, directm
 def test_ctrl_c_in_mid_dispatch(inputs, directml):
     before, x = diverted_methods(directml), inputs[0]
     assert_all_calls_work(inputs)
+
+    def interrupt(armed, delay):
+        armed.acquire()
+        time.sleep(delay)
+        signal.raise_signal(signal.SIGINT)
+
     for attempt in range(100):
-        timer = threading.Timer(attempt * 2e-5, signal.raise_signal, [signal.SIGINT])
+        armed = threading.Lock()  # threading's other tools, start() too, break if they are interrupted
+        armed.acquire()
+        thread = threading.Thread(target=interrupt, args=(armed, attempt * 2e-5))
+        thread.start()
         with pytest.raises(KeyboardInterrupt):
-            timer.start()
+            armed.release()
             for _ in range(100_000):
                 CALLS["roi_pool"](*inputs), CALLS["linear"](*inputs)
-        timer.join()
+        thread.join()
         assert diverted_methods(directml) == before
         assert_equal(torch.where(x > 0.5, x, -x), torch.where(x.cpu() > 0.5, x.cpu(), -x.cpu()))
     assert_all_calls_work(inputs)

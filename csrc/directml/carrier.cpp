@@ -3,6 +3,7 @@
 // This is C++ so that no Python code, and hence no signal handler or exception, can run between
 // diverting DirectML's methods and restoring them.
 #include <stdint.h>
+#include <stdlib.h>
 
 #include "../export.h"
 
@@ -35,7 +36,7 @@ struct Barrier {
 constexpr int32_t kBufferBinding = 1, kUavBarrier = 2;
 
 // Vtable slots.
-enum { kQueryInterface = 0, kRelease = 2, kGetGpuAddress = 11 };
+enum { kQueryInterface, kAddRef, kRelease, kGetGpuAddress = 11 };
 enum { kBindOutputs = 9, kBindTemporary, kResetTable = 12, kGetDeviceRemovedReason = 15 };
 enum { kDispatch = 14, kSetPipeline = 25, kBarrier, kSetRootSignature = 29, kSetRootConstants = 35, kSetRootUav = 41 };
 
@@ -45,7 +46,8 @@ template <class Result = void, class... Args> Result call(void* object, int slot
 
 constexpr uint32_t kBuffers = 5, kConstants = 20;
 constexpr int kMostSteps = 3;
-constexpr int32_t kNotRecorded = int32_t(0x80004005), kBadTensor = int32_t(0x80070057);  // E_FAIL, E_INVALIDARG
+constexpr int32_t kNoInterface = 0x80004002, kNotRecorded = 0x80004005, kOutOfMemory = 0x8007000e;
+constexpr int32_t kBadTensor = 0x80070057;  // E_INVALIDARG
 
 // A shader if it has a pipeline. Otherwise a DirectML dispatchable, whose tensors are its inputs,
 // its output and its temporary, in this order.
@@ -63,7 +65,7 @@ struct Step {
 struct Carrier {
   void *device, *recorder, *binding_table, *root_signature;
   void** entries[3];  // in DirectML's vtables: CreateBindingTable, BindInputs, RecordDispatch
-  int32_t core_offset, refresh_slot, buffer_slot;  // see bridge.py
+  int32_t impl_offset, core_offset, refresh_slot, buffer_slot, attach_slot;  // see bridge.py
   TableDesc table;
   Buffer first_input;
   int32_t recordings, result;
@@ -81,14 +83,57 @@ int32_t (*create_table)(void*, const TableDesc*, const Guid*, void**);
 void (*bind_inputs)(void*, uint32_t, const Binding*);
 void (*record_dispatch)(void*, void*, void*, void*);
 
+void* core_of(const Carrier& carrier, char* impl) { return *(void**)(impl + carrier.core_offset); }
+
 Buffer buffer_of(const Carrier& carrier, char* impl) {
   Buffer buffer{};
-  if (void* core = *(void**)(impl + carrier.core_offset)) {
+  if (void* core = core_of(carrier, impl)) {
     call(core, carrier.refresh_slot);
     call(core, carrier.buffer_slot, &buffer.resource, &buffer.offset, &buffer.size);
     if (buffer.resource) call<uint32_t>(buffer.resource, kRelease);  // it came with a reference; the tensor has its own
   }
   return buffer;
+}
+
+// A COM object that owns all that a ride gave the GPU. torch-directml keeps the carrier's output until the GPU
+// is done, and that keeps this. Otherwise a buffer or an operator could be destroyed with work still queued on it.
+struct Luggage {
+  void* const* vtable;
+  uint32_t references, count;
+  void* objects[1 + kMostSteps * (1 + kBuffers)];
+
+  static Luggage* make() {
+    static void* const methods[] = {(void*)query_interface, (void*)add_ref, (void*)release};
+    auto* self = (Luggage*)malloc(sizeof(Luggage));
+    if (self) *self = {methods, 1, 0, {}};
+    return self;
+  }
+  void hold(void* object) { call<uint32_t>(objects[count++] = object, kAddRef); }
+
+  static int32_t query_interface(Luggage*, const Guid*, void** out) { return *out = nullptr, kNoInterface; }
+  static uint32_t add_ref(Luggage* self) { return __atomic_add_fetch(&self->references, 1, __ATOMIC_RELAXED); }
+  static uint32_t release(Luggage* self) {
+    if (uint32_t left = __atomic_sub_fetch(&self->references, 1, __ATOMIC_ACQ_REL)) return left;
+    while (self->count) call<uint32_t>(self->objects[--self->count], kRelease);
+    free(self);
+    return 0;
+  }
+};
+
+// Finds the steps' buffers, and puts all that they use in the luggage.
+bool pack(Ride& ride, Luggage& luggage) {
+  if (ride.count > kMostSteps) return false;
+  luggage.hold(ride.carrier.root_signature);
+  for (int i = 0; i < ride.count; ++i) {
+    const Step& step = ride.steps[i];
+    luggage.hold(step.pipeline ? step.pipeline : step.dispatchable);
+    for (uint32_t t = 0; t < step.tensor_count; ++t) {
+      Buffer& buffer = ride.buffers[i][t] = buffer_of(ride.carrier, step.tensors[t].impl);
+      if (!buffer.resource || buffer.size < (step.tensors[t].bytes + 3) / 4 * 4) return false;
+      luggage.hold(core_of(ride.carrier, step.tensors[t].impl));
+    }
+  }
+  return true;
 }
 
 void record_shader(const Carrier& carrier, const Step& step, const Buffer* buffers, void* list) {
@@ -161,25 +206,25 @@ template <class Method> struct Diversion {
 
 EXPORT void dml_buffer_of(const Carrier* carrier, char* impl, Buffer* buffer) { *buffer = buffer_of(*carrier, impl); }
 
-// Returns call_object(operation), a Python call that runs the carrier. One ride at a time.
-EXPORT void* dml_ride(Carrier* carrier, const Step* steps, int count, void* (*call_object)(void*), void* operation) {
+// Returns call_object(operation), a Python call that runs the carrier and gives its output. One ride at a time.
+EXPORT char* dml_ride(Carrier* carrier, const Step* steps, int count, char* (*call_object)(void*), void* operation) {
   // Before the diversion, because refreshing a view may dispatch a copy.
   Ride current{*carrier, steps, count, {}};
-  bool sound = count <= kMostSteps;
-  for (int i = 0; sound && i < count; ++i)
-    for (uint32_t t = 0; t < steps[i].tensor_count; ++t) {
-      Buffer& buffer = current.buffers[i][t] = buffer_of(*carrier, steps[i].tensors[t].impl);
-      sound &= buffer.resource && buffer.size >= (steps[i].tensors[t].bytes + 3) / 4 * 4;
-    }
-  if (!sound) current.count = 0;
+  Luggage* luggage = Luggage::make();
+  int32_t refusal = !luggage ? kOutOfMemory : pack(current, *luggage) ? 0 : kBadTensor;
+  if (refusal) current.count = 0;
 
   Diversion tables(carrier->entries[0], create_table, on_create_table);
   Diversion inputs(carrier->entries[1], bind_inputs, on_bind_inputs);
   Diversion dispatches(carrier->entries[2], record_dispatch, on_record_dispatch);
   carrier->table = {}, carrier->recordings = 0, carrier->result = kNotRecorded;
   ride = &current;
-  void* result = call_object(operation);
+  char* output = call_object(operation);
   ride = nullptr;
-  if (!sound) carrier->result = kBadTensor;
-  return result;
+  if (refusal) carrier->result = refusal;
+  if (!luggage || (carrier->recordings && !output)) return output;  // with nothing to keep it, it must stay for ever
+  if (carrier->recordings)
+    call(core_of(*carrier, *(char**)(output + carrier->impl_offset)), carrier->attach_slot, luggage);
+  Luggage::release(luggage);
+  return output;
 }

@@ -1,7 +1,8 @@
 """Runs operators and shaders on one adapter's tensors, and caches what it compiles."""
 
 import struct
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -38,8 +39,7 @@ class Adapter:
     def __init__(self, device: torch.device) -> None:
         self._carrier = Carrier(device)
         self._device = self._carrier.device
-        self._operators: dict[Hashable, tuple[Dispatchable, Dispatchable] | None] = {}
-        self._in_flight: list[tuple[Dispatchable, Dispatchable]] = []
+        self._operator = lru_cache(CACHED_OPERATORS)(self._compile)
 
     def __str__(self) -> str:
         return f"on the GPU, in torch-directml's command list ({self._carrier.descriptors} descriptors to lend)"
@@ -55,31 +55,19 @@ class Adapter:
 
     def operator(self, describe: Callable[..., Any], args: tuple[Any, ...], *tensors: Tensor) -> Step | None:
         """The operator of describe(*args) on these inputs and this output, or None if a shader must stand in."""
-        key = describe, args
-        if (entry := self._operators.get(key)) is None and key not in self._operators:
-            self._make_room()
-            entry = self._operators[key] = self._compile(describe(*args))
-        if entry is None:
+        if (operator := self._operator(describe, args)) is None:
             return None
-        header = 0, entry[0].object.address, 0, 0, len(tensors) - 1
-        if size := entry[0].temporary_bytes:
+        header = 0, operator.object.address, 0, 0, len(tensors) - 1
+        if size := operator.temporary_bytes:
             tensors = (*tensors, tensors[0].new_empty((size + 3) // 4, dtype=torch.int32))
         return _step(header, tensors)
 
-    def _compile(self, descriptor: Any) -> tuple[Dispatchable, Dispatchable] | None:
-        if descriptor is None:
+    def _compile(self, describe: Callable[..., Any], args: tuple[Any, ...]) -> Dispatchable | None:
+        if (descriptor := describe(*args)) is None:
             return None
-        operator, initializer = entry = self._device.compile(descriptor)
+        operator, initializer = self._device.compile(descriptor)
         too_many_descriptors = max(operator.descriptors, initializer.descriptors) > self._carrier.descriptors
         if too_many_descriptors or operator.persistent_bytes or initializer.temporary_bytes:
             return None
-        self._in_flight.append(entry)  # first, so that not even Ctrl-C can free what the GPU is about to use
         self.run(_step((0, initializer.object.address, 0, 0, 0), ()))
-        return entry
-
-    def _make_room(self) -> None:
-        # The GPU may still be using an old operator. One wait pays for freeing the older half.
-        if len(self._operators) >= CACHED_OPERATORS:
-            self._carrier.wait()
-            self._in_flight.clear()
-            self._operators = dict(list(self._operators.items())[CACHED_OPERATORS // 2 :])
+        return operator

@@ -16,9 +16,11 @@ from .device import Device
 
 TESTED_VERSIONS = ("2.4.1", "0.2.5.dev240914")  # of torch and torch-directml
 
-# A TensorImpl holds a COM object at this offset, on Windows and on WSL. One of its methods brings a
-# view up to date with its base, and another gives the ID3D12Resource, offset and size.
-_CORE_OFFSET, _REFRESH_VIEW, _GET_BUFFER = 184, 10, 19
+# The same on Windows and on WSL: a Python tensor points to its TensorImpl, and that to a COM object, the core.
+_IMPL_OFFSET, _CORE_OFFSET = 24, 184
+# The core's methods: bring a view up to date with its base; give the ID3D12Resource, offset and size; and
+# attach an object, which it releases when it is destroyed.
+_REFRESH_VIEW, _GET_BUFFER, _ATTACH = 10, 19, 22
 
 
 def owns(tensor: Tensor) -> bool:
@@ -31,7 +33,7 @@ class _State(ctypes.Structure):
     _fields_ = (
         ("objects", c_void_p * 4),
         ("entries", c_void_p * 3),
-        ("layout", c_int32 * 3),
+        ("layout", c_int32 * 5),
         ("table", c_uint64 * 3),
         ("descriptors", c_uint32),
         ("first_input", c_uint64 * 3),
@@ -54,10 +56,10 @@ class Carrier:
         self._ride = native.dml_ride
         self._ride.restype = py_object
 
-        self._state = state = _State(layout=(_CORE_OFFSET, _REFRESH_VIEW, _GET_BUFFER))
+        self._state = state = _State(layout=(_IMPL_OFFSET, _CORE_OFFSET, _REFRESH_VIEW, _GET_BUFFER, _ATTACH))
         buffer = (c_uint64 * 3)()
         native.dml_buffer_of(byref(state), c_void_p(self._condition._cdata), buffer)
-        if not buffer[0]:
+        if not buffer[0] or c_uint64.from_address(id(self._condition) + _IMPL_OFFSET).value != self._condition._cdata:
             raise DirectMLError("torch-directml's tensors do not hold their buffers where we expect")
         self.device = Device(buffer[0], sys.modules["torch_directml"].directml_dll)
         objects = self.device.dml, self.device.recorder, self.device.binding_table, self.device.root_signature
@@ -77,7 +79,3 @@ class Carrier:
         if state.recordings != 1:
             raise DirectMLError(f"torch-directml recorded the carrier {state.recordings} times, not once")
         com.check(state.result, "Recording in torch-directml's command list")
-
-    def wait(self) -> None:
-        """Return when the GPU has done all that was recorded."""
-        self._condition.cpu()

@@ -19,7 +19,6 @@ MOST_BYTES = 2**31 - 4  # in a tensor: shaders address it with 32 bits
 MOST_READS = 2**22  # by one GPU thread: Windows removes a device that stays busy for two seconds
 
 _lock = threading.RLock()  # there is one set of diverted methods in the process
-_adapters: list[Adapter] = []  # kept even if a self-check fails or is interrupted: the GPU may be using them
 _warned: set[str] = set()
 
 
@@ -60,8 +59,7 @@ def adapter_or_reason(device: torch.device) -> Adapter | str:
     if os.environ.get("TORCH_DML_OPS_FORCE_CPU", "0") not in ("", "0"):
         return "TORCH_DML_OPS_FORCE_CPU is set"
     try:
-        _adapters.append(adapter := Adapter(device))
-        _self_check(adapter, device)
+        _self_check(adapter := Adapter(device), device)
     except (DirectMLError, OSError, ImportError) as error:
         return str(error)
     return adapter
