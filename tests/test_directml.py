@@ -1,6 +1,7 @@
 """That the descriptors do the work, that nothing leaves the GPU, and that the way in is safe."""
 
 import ctypes
+import gc
 import os
 import signal
 import subprocess
@@ -40,7 +41,6 @@ def inputs(directml):
 @pytest.fixture
 def new_adapter(directml):
     """An adapter with nothing cached, which goes through its self-check again."""
-
     route.adapter_or_reason.cache_clear()
     yield
     route.adapter_or_reason.cache_clear()
@@ -300,7 +300,9 @@ def test_a_failure_in_mid_dispatch_is_raised_and_leaves_no_trace(inputs, directm
     assert_all_calls_work(inputs)
 
 
-def test_ctrl_c_in_mid_dispatch(inputs, directml):
+def test_ctrl_c_in_mid_dispatch(inputs, directml, request):
+    gc.disable()  # a finalizer would swallow the interrupt
+    request.addfinalizer(gc.enable)
     before, x = diverted_methods(directml), inputs[0]
     assert_all_calls_work(inputs)
 

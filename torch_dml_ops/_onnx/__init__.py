@@ -12,7 +12,8 @@ from .graphs import ExportGraph, ScriptGraph
 
 
 def _symbolic(lowering: Callable[..., Any]) -> Callable[..., Any]:
-    def symbolic(context: Any, *args: Any) -> Any:
+    # torch 2.4.1 needs the first annotation to be a class, which Any is not on Python 3.10.
+    def symbolic(context: object, *args: Any) -> Any:
         graph = ScriptGraph(context)
         return lowering(graph, *graph.arguments(args))
 
