@@ -160,18 +160,18 @@ template <class T> class Resampler {
     slot_size_ = ceil_div(tile_ * depth, 16) * 16;
     slots_size_ = slot_size_ * (across_first_ ? 2 * outer_terms_ : 1);
     int64_t values = stage_size_ + slots_size_ + slot_size_ + Writer<T>::kBatch;
-    int64_t terms = outer_terms_ * (1 + rows_[kDown].most_taps) + axis.most_taps + 8;  // 8: no shared cache line
+    int64_t terms = outer_terms_ * (1 + rows_[kDown].most_taps) + axis.most_taps;
     Threads threads = call_.threads.for_work(max(out_rows_ * row_size, in_rows_ * axis.in * depth / 4));
-    Array<R> all_values;
-    Array<Term<R>> all_terms;
-    if (!all_values.allocate(threads.count * values) || !all_terms.allocate(threads.count * terms)) return kOutOfMemory;
+    Scratch<R> all_values;
+    Scratch<Term<R>> all_terms;
+    if (!all_values.allocate(threads.count, values) || !all_terms.allocate(threads.count, terms)) return kOutOfMemory;
 
     prefer_huge_pages(call_.output, out_rows_ * row_size * sizeof(T));
     int64_t bands = min(out_rows_, threads.count > 1 ? threads.count * 8 : 1);
     threads.each(bands * tiles, [&](int64_t job, int64_t thread) {
       int64_t band = job / tiles;
       run_band({out_rows_ * band / bands, out_rows_ * (band + 1) / bands}, pixels_of(job % tiles),
-               all_values + thread * values, all_terms + thread * terms);
+               all_values.of(thread), all_terms.of(thread));
     });
     return kOk;
   }

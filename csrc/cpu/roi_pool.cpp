@@ -243,11 +243,11 @@ template <class T, bool Indexed> int64_t roi_pool(const Call& call) {
     if (!plan.make<Real<T>>(first, min(plan.pieces_per_round(), plan.piece_count() - first))) return kOutOfMemory;
     int64_t bins = plan.rows_per_piece * g.pooled_width, jobs = blocks * plan.group_count;
     int64_t cells = 2 * bins + plan.table_cells * (1 + plan.has_second_table);
-    Array<C> scratch;
-    if (!scratch.allocate(min(threads.count, jobs) * cells)) return kOutOfMemory;
+    Scratch<C> scratch;
+    if (!scratch.allocate(min(threads.count, jobs), cells)) return kOutOfMemory;
     threads.each(jobs, [&](int64_t index, int64_t thread) {
       int64_t channel = index / plan.group_count * kLanes;
-      C *results = scratch + thread * cells, *table = results + 2 * bins;
+      C *results = scratch.of(thread), *table = results + 2 * bins;
       Job<T, Indexed> job{call,
                           plan.groups[index % plan.group_count],
                           channel,

@@ -39,14 +39,14 @@ template <class T> int64_t roi_pool_backward(const Call& call) {
   int64_t block = clamp<int64_t>(
       min<int64_t>(ceil_div(kBlockBytes, plane * sizeof(R)), g.images * g.channels / threads.count), 1, 16);
   int64_t blocks = ceil_div(g.channels, block);
-  Array<R> scratch;
-  if (!kSame<T, R> && !scratch.allocate(min(threads.count, g.images * blocks) * block * plane)) return kOutOfMemory;
+  Scratch<R> scratch;
+  if (!kSame<T, R> && !scratch.allocate(min(threads.count, g.images * blocks), block * plane)) return kOutOfMemory;
   prefer_huge_pages(call.output, size * sizeof(T));
 
   threads.each(g.images * blocks, [&](int64_t job, int64_t thread) {
     int64_t image = job / blocks, channel = job % blocks * block, planes = min(block, g.channels - channel);
     T* output = (T*)call.output + (image * g.channels + channel) * plane;
-    R* sums = kSame<T, R> ? (R*)output : scratch + thread * block * plane;
+    R* sums = kSame<T, R> ? (R*)output : scratch.of(thread);
     memset(sums, 0, planes * plane * sizeof(R));
     for (int64_t box = 0; box < g.boxes; ++box) {
       if (int64_t(rois[5 * box]) != image) continue;

@@ -55,6 +55,20 @@ template <class T> class Array {
   T* items_ = nullptr;
 };
 
+// An array for each thread. They lie pages apart, or one core's prefetcher would take the lines that the next writes.
+template <class T> class Scratch {
+ public:
+  [[nodiscard]] bool allocate(int64_t threads, int64_t count) {
+    stride_ = count + ceil_div(8192, sizeof(T));
+    return items_.allocate((threads - 1) * stride_ + count);
+  }
+  T* of(int64_t thread) const { return items_ + thread * stride_; }
+
+ private:
+  Array<T> items_;
+  int64_t stride_ = 0;
+};
+
 // torch's OpenMP team, entered through its runtime's own fork function.
 struct Threads {
   void* fork;

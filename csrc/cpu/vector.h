@@ -89,12 +89,7 @@ template <class T> INLINE void for_vectors(const T* output, int64_t count, auto 
   }
   int64_t i = -uintptr_t(output) / sizeof(T) % 8;
   if (i) body.template operator()<8>(0);
-  for (; i + 32 <= count; i += 32) {
-    // A kernel that alternates between arithmetic and writing gives the hardware's prefetcher too little notice.
-    for (uintptr_t line = 0; line < 32 * sizeof(T); line += 64)
-      __builtin_prefetch((void*)(uintptr_t(output + i) + 4096 + line));
-    body.template operator()<32>(i);
-  }
+  for (; i + 32 <= count; i += 32) body.template operator()<32>(i);
   for (; i < count; i += 8) body.template operator()<8>(min(i, count - 8));
 }
 
