@@ -54,7 +54,8 @@ def host_times() -> list[list[str]]:
     samples: dict[str, list[float]] = {name: [] for name in calls}
     for _ in range(100):
         for name, call in calls.items():
-            finished(call)()
+            for _ in range(2):  # the first also runs what the last candidate queued, which leaves the caches cold
+                finished(call)()
             start = time.perf_counter()
             for _ in range(10):  # too few to fill a command list, so the device stays idle
                 call()
