@@ -303,6 +303,8 @@ def test_a_failure_in_mid_dispatch_is_raised_and_leaves_no_trace(inputs, directm
 def test_ctrl_c_in_mid_dispatch(inputs, directml, request):
     gc.disable()  # a finalizer would swallow the interrupt
     request.addfinalizer(gc.enable)
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
     before, x = diverted_methods(directml), inputs[0]
     assert_all_calls_work(inputs)
 
