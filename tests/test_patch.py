@@ -19,7 +19,6 @@ def value_and_gradient(call, x):
 
 
 def kernels_called(call):
-    """Not through torch's profiler, which sometimes crashes under Wine as it reads a long trace."""
     called = set()
 
     class Spy:
