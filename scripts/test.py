@@ -100,10 +100,8 @@ def test_on_windows() -> None:
     pip = sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--upgrade", "--platform", "win_amd64"
     run(*pip, "--target", wine / "python/Lib/site-packages", build_wheel("win_amd64", WHEELS))
     # Wine has no traffic counters, no compiler for Inductor, and none of the examples' or ONNX's packages.
-    pytest = "timeout", 600, wine / "winpy", "-m", "pytest", "-q", "-m", "not counters and not toolchain"
-    for file in sorted(TESTS.glob("test_*.py")):  # a process each: see the test device's limits in the docs
-        if file.stem not in ("test_onnx", "test_examples"):
-            check(*pytest, file.name, cwd=TESTS, REQUIRE_DIRECTML="1")
+    chosen = "-m", "not counters and not toolchain", "--ignore=test_onnx.py", "--ignore=test_examples.py"
+    check("timeout", 1200, wine / "winpy", "-m", "pytest", "-q", *chosen, cwd=TESTS, REQUIRE_DIRECTML="1")
 
 
 def test_packaging(python: Path) -> None:

@@ -9,7 +9,6 @@ from torchvision.models.detection.transform import GeneralizedRCNNTransform
 from torchvision.ops import RoIPool  # bound before patch(), as detectron2 does
 
 import torch_dml_ops as dml
-from torch_dml_ops._ops import operator, resample, roi_pool
 
 
 def value_and_gradient(call, x):
@@ -18,22 +17,10 @@ def value_and_gradient(call, x):
     return output.detach().cpu(), torch.autograd.grad(output, leaf, output.detach())[0].cpu()
 
 
-def kernels_called(call):
-    called = set()
-
-    class Spy:
-        def __init__(self, tensor):
-            self.backend = operator.backend(tensor)
-
-        def __getattr__(self, kernel):
-            called.add(kernel)
-            return getattr(self.backend, kernel)
-
-    with pytest.MonkeyPatch.context() as patch:
-        for module in (resample, roi_pool):
-            patch.setattr(module, "backend", Spy)
+def operators_called(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         call()
-    return called
+    return {event.name for event in profile.events() if event.name.startswith("dml::")}
 
 
 def pool_on_the_cpu():
@@ -46,7 +33,7 @@ def test_roi_pool(our_device):
     expected = value_and_gradient(lambda x: RoIPool(3, 0.5)(x, rois), x)
     with dml.patch():
         actual = value_and_gradient(lambda x: RoIPool(3, 0.5)(x, rois.to(our_device)), x.to(our_device))
-        assert kernels_called(pool_on_the_cpu) == {"roi_pool", "roi_pool_backward"}
+        assert operators_called(pool_on_the_cpu) == {"dml::roi_pool_with_indices", "dml::_roi_pool_backward"}
     torch.testing.assert_close(actual, expected)
 
 
@@ -55,9 +42,9 @@ def test_twice_and_undone(no_warnings):
     first, second = dml.patch(), dml.patch()
     second.undo()
     second.undo()
-    assert kernels_called(pool_on_the_cpu)
+    assert operators_called(pool_on_the_cpu)
     first.undo()
-    assert not kernels_called(pool_on_the_cpu)
+    assert not operators_called(pool_on_the_cpu)
     assert torch._C._dispatch_dump("torchvision::roi_pool") == before
 
 
@@ -131,5 +118,5 @@ def test_faster_rcnn_trains_without_leaving_the_gpu_to_pool_or_resize(directml):
         sum(model([torch.rand(3, 45, 60).to(directml)], [target]).values()).backward()
 
     with dml.patch():
-        assert kernels_called(step) == {"resample", "roi_pool", "roi_pool_backward"}
+        assert operators_called(step) == {"dml::resample", "dml::roi_pool_with_indices", "dml::_roi_pool_backward"}
     assert 0 < backbone.weight.grad.abs().sum().item() < torch.inf

@@ -103,6 +103,22 @@ def test_a_failed_allocation_is_a_memory_error():
     assert "MemoryError: dml::resample: not enough memory" in done.stderr
 
 
+@pytest.mark.skipif(sys.platform != "win32", reason="needs Windows")
+def test_a_refused_output_leaves_the_heap_intact():
+    done = run_python(
+        code="""
+        import contextlib, ctypes, torch, torch_dml_ops
+        with contextlib.suppress(RuntimeError):
+            torch_dml_ops.resample(torch.zeros(2, 2), size=[2**24, 2**24])
+        kernel32 = ctypes.windll.kernel32
+        kernel32.GetProcessHeap.restype = ctypes.c_void_p
+        assert kernel32.HeapValidate(ctypes.c_void_p(kernel32.GetProcessHeap()), 0, None)
+        """,
+        env=os.environ | {"WINEDEBUG": "-all,warn+heap"},  # so that Wine checks freed blocks too
+    )
+    assert_succeeded(done)
+
+
 @linux_only
 @pytest.mark.parametrize(
     "call",
