@@ -9,6 +9,8 @@ import shutil
 import struct
 import subprocess
 import sys
+from collections.abc import Callable
+from hashlib import sha256
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
@@ -31,6 +33,7 @@ def unpack_debian(root: Path) -> None:
     """Unpack PACKAGES under root, through a private apt state: nothing is installed."""
     apt = root / "apt"
     lists = apt / "lists"
+    shutil.rmtree(apt, ignore_errors=True)  # with any older packages
     (lists / "partial").mkdir(parents=True, exist_ok=True)
     mirror = run("apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)")
     if not (found := re.search(r"^(?:bookworm|trixie) (\S+)", mirror, re.MULTILINE)):
@@ -62,7 +65,8 @@ def relax_glibc(binary: Path) -> None:
     binary.write_bytes(data)
 
 
-def compile_libraries(root: Path, lib: Path) -> None:
+def compile_libraries(root: Path) -> None:
+    lib = root / "lib"
     includes = [f"-I{root}/usr/include/{name}" for name in ("", "wsl/stubs", "directx", "vkd3d")]
     cxx = ["g++", "-std=c++20", "-O1", "-g", "-shared", "-fPIC", "-Wl,--no-as-needed", f"-L{lib}", *includes]
     (root / "exports").write_text("VER_1 { global: D3D12*; softgpu_*; local: *; };")
@@ -81,7 +85,7 @@ def compile_libraries(root: Path, lib: Path) -> None:
     )
 
 
-def build(root: Path) -> None:
+def fetch(root: Path) -> None:
     lib = root / "lib"
     lib.mkdir(parents=True, exist_ok=True)
     unpack_debian(root)
@@ -92,21 +96,28 @@ def build(root: Path) -> None:
     for library in [*libraries, root / "vulkan/lib/libvulkan.so.1"]:
         (lib / library.name).unlink(missing_ok=True)
         (lib / library.name).symlink_to(library)
-    compile_libraries(root, lib)
     compiler = root / "hlsl"
     compiler.write_text(
         f'#!/bin/sh\nLD_LIBRARY_PATH="{lib}" LD_PRELOAD=libcompat.so '
         f'exec "{root}/usr/bin/vkd3d-compiler" -x hlsl -b dxbc-tpf -p cs_5_0 "$@"\n'
     )
     compiler.chmod(0o755)
-    (root / "built").touch()
+
+
+def once(step: Callable[[Path], None], root: Path, sources: list[Path]) -> None:
+    """Run a step unless it has run with these sources."""
+    stamp, digest = root / f"{step.__name__}.done", sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
+    if not stamp.exists() or stamp.read_text() != digest:
+        step(root)
+        stamp.write_text(digest)
 
 
 if __name__ == "__main__":
     if len(sys.argv) != 2:
         sys.exit(__doc__)
     target = Path(sys.argv[1]).resolve()
-    if not (target / "built").exists():
-        build(target)
+    script = Path(__file__)
+    once(fetch, target, [script])
+    once(compile_libraries, target, [script, *sorted(HERE.glob("*.[ch]*"))])
     print(f'export LD_LIBRARY_PATH="{target}/lib" SOFTGPU_HLSL="{target}/hlsl" VKD3D_DEBUG=err VKD3D_SHADER_DEBUG=err')
     print(f'export VK_DRIVER_FILES="{target}/vulkan/share/vulkan/icd.d/lvp_icd.x86_64.json"')
