@@ -32,9 +32,10 @@ HRESULT vkd3d_serialize_root_signature(const void*, int, ID3DBlob**, ID3DBlob**)
 HRESULT vkd3d_serialize_versioned_root_signature(const void*, ID3DBlob**, ID3DBlob**);
 }
 
-// vkd3d cannot map buffer tiles.
-inline HRESULT without_tiles(HRESULT result, D3D12_FEATURE feature, void* data) {
+// Amends CheckFeatureSupport's answer: vkd3d offers tiled resources, but cannot map them.
+inline HRESULT with_tiles(bool tiles, HRESULT result, D3D12_FEATURE feature, void* data) {
   if (SUCCEEDED(result) && feature == D3D12_FEATURE_D3D12_OPTIONS)
-    ((D3D12_FEATURE_DATA_D3D12_OPTIONS*)data)->TiledResourcesTier = D3D12_TILED_RESOURCES_TIER_NOT_SUPPORTED;
+    ((D3D12_FEATURE_DATA_D3D12_OPTIONS*)data)->TiledResourcesTier =
+        tiles ? D3D12_TILED_RESOURCES_TIER_1 : D3D12_TILED_RESOURCES_TIER_NOT_SUPPORTED;
   return result;
 }
