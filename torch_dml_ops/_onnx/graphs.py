@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.onnx import JitScalarType, symbolic_helper
 
 Shape = Sequence[Any]  # a size that is not an int is known only at run time
 
@@ -52,24 +51,26 @@ class ScriptGraph:
                 return constant
             return value if constant.dim() else constant.item()  # the exporter has made tensors of the numbers
         if original.node().kind() == "prim::ListConstruct":
-            return list(map(self._argument, symbolic_helper._unpack_list(value), original.node().inputs()))
+            return list(map(self._argument, torch.onnx.symbolic_helper._unpack_list(value), original.node().inputs()))
         return value
 
     def shape(self, value: Any) -> Shape:
-        if (sizes := symbolic_helper._get_tensor_sizes(value)) is None:
+        if (sizes := torch.onnx.symbolic_helper._get_tensor_sizes(value)) is None:
             raise ValueError("torch_dml_ops: the ONNX exporter does not know an input's rank; try dynamo=True")
         return sizes
 
     def dtype(self, value: Any) -> torch.dtype:
-        return JitScalarType.from_value(value, JitScalarType.FLOAT).dtype()
+        types = torch.onnx.JitScalarType
+        return types.from_value(value, types.FLOAT).dtype()
 
     def constant(self, values: Any, dtype: torch.dtype) -> Any:
         return self.context.op("Constant", value_t=torch.tensor(values, dtype=dtype, device="cpu"))
 
     def cast(self, value: Any, dtype: torch.dtype) -> Any:
-        if JitScalarType.from_value(value, JitScalarType.UNDEFINED) == JitScalarType.from_dtype(dtype):
+        types = torch.onnx.JitScalarType
+        if types.from_value(value, types.UNDEFINED) == types.from_dtype(dtype):
             return value
-        return self.context.op("Cast", value, to_i=JitScalarType.from_dtype(dtype).onnx_type())
+        return self.context.op("Cast", value, to_i=types.from_dtype(dtype).onnx_type())
 
     def node(self, op: str, inputs: list[Any], shape: Shape, **attributes: Any) -> Any:
         inputs = [self._absent() if value is None else value for value in inputs]
@@ -79,7 +80,7 @@ class ScriptGraph:
     def _absent(self) -> Any:
         if self.context.opset < 13:  # Resize could not leave an input out
             return self.constant([], torch.float32)
-        return symbolic_helper._optional_input_placeholder_tensor(self.context)
+        return torch.onnx.symbolic_helper._optional_input_placeholder_tensor(self.context)
 
     def sizes(self, input: Any, size: Shape) -> Any:
         ends = self.constant([0], torch.int64), self.constant([-len(size)], torch.int64)
