@@ -6,9 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from torch_dml_ops import _portable
+from torch_dml_ops import _backend, _portable
 from torch_dml_ops._directml import route
-from torch_dml_ops._ops import resample, roi_pool, value_scale_2d
 
 try:
     import torch_directml  # now: autograd serves only the devices that it knew at its first backward
@@ -32,6 +31,8 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "directml: needs torch-directml and an adapter")
     config.addinivalue_line("markers", "counters: needs the Linux test device, with its traffic counters and headers")
     config.addinivalue_line("markers", "toolchain: needs a C++ compiler")
+    config.addinivalue_line("markers", "slow: takes more than a few seconds, so the quick lane leaves it out")
+    config.addinivalue_line("markers", "network: downloads a model")
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -76,8 +77,7 @@ def our_device(request):
 def device(request, monkeypatch):
     """Those, and the route of every other device, which `portable` takes with CPU tensors."""
     if request.param == "portable":
-        for module in (resample, roi_pool, value_scale_2d):
-            monkeypatch.setattr(module, "backend", lambda tensor: _portable)
+        monkeypatch.setattr(_backend, "_cpu", _portable)
         return torch.device("cpu")
     return request.getfixturevalue("directml") if request.param == "directml" else torch.device(request.param)
 

@@ -47,7 +47,9 @@ def _resize(**options: Any) -> tuple[Call, Call]:
 
 
 def _scale(scale: list[float], bias: list[float]) -> tuple[Call, Call]:
-    return partial(value_scale_2d, scale=scale, bias=bias), partial(_portable.value_scale_2d, scale=scale, bias=bias)
+    return partial(value_scale_2d, scale=scale, bias=bias), partial(
+        _portable.value_scale_2d, scale=scale, bias=bias, inverse=False
+    )
 
 
 # Ours, and the same from torch on the CPU. Between them they reach every descriptor.

@@ -1,4 +1,5 @@
-// scale[c] * input + bias[c], rounded after each step as torch's `x * scale + bias` is.
+// scale[c] * input + bias[c], rounded after each step as torch's `x * scale + bias` is. Or its inverse,
+// (input - bias[c]) / scale[c], which subtracts first so that no digits cancel.
 #include "vector.h"
 
 namespace {
@@ -8,11 +9,9 @@ struct Call {
   Dtype dtype;
   const void* input;
   void* output;
+  const double *scales, *biases;   // one for each channel
   int64_t outer, channels, inner;  // the input's shape, in memory order
-
-  // A scale and a bias for each channel follow the struct.
-  double scale(int64_t channel) const { return ((const double*)(this + 1))[channel]; }
-  double bias(int64_t channel) const { return scale(channels + channel); }
+  int64_t inverse;
 };
 
 constexpr int64_t kJobElements = 16384;
@@ -30,10 +29,13 @@ template <class In, class Out> int64_t scale_values(const Call& call) {
   Array<R> scales, biases;
   if (patterned) {
     if (!scales.allocate(run) || !biases.allocate(run)) return kOutOfMemory;
-    for (int64_t i = 0; i < period; ++i) scales[i] = call.scale(i / call.inner), biases[i] = call.bias(i / call.inner);
+    for (int64_t i = 0; i < period; ++i)
+      scales[i] = call.scales[i / call.inner], biases[i] = call.biases[i / call.inner];
     for (int64_t i = period; i < run; ++i) scales[i] = scales[i - period], biases[i] = biases[i - period];
   }
 
+  auto apply = [inverse = call.inverse](auto value, auto scale, auto bias)
+                   INLINE_LAMBDA { return inverse ? (value - bias) / scale : value * scale + bias; };
   call.threads.for_work(total / 4).each(ceil_div(total, kJobElements), [&](int64_t job, int64_t) {
     constexpr int64_t kRun = 512;
     alignas(64) Out buffer[kRun + Writer<Out>::kBatch];
@@ -46,13 +48,13 @@ template <class In, class Out> int64_t scale_values(const Call& call) {
       if (patterned) {
         const R *scale = scales + at % run, *bias = biases + at % run;
         for_vectors(to, count, [=]<int N>(int64_t i) INLINE_LAMBDA {
-          store<N>(to + i, load<N>(from + i) * load<N>(scale + i) + load<N>(bias + i));
+          store<N>(to + i, apply(load<N>(from + i), load<N>(scale + i), load<N>(bias + i)));
         });
       } else {
         int64_t channel = at / run % call.channels;
-        R scale = call.scale(channel), bias = call.bias(channel);
+        R scale = call.scales[channel], bias = call.biases[channel];
         for_vectors(to, count,
-                    [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, load<N>(from + i) * scale + bias); });
+                    [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, apply(load<N>(from + i), scale, bias)); });
       }
     }
   });

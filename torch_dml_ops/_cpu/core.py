@@ -1,16 +1,16 @@
-"""Loads the native core for this processor, and lends it torch's threads."""
+"""Loads the native core for this processor, and declares calls into it."""
 
 import ctypes
 import os
-import struct
-import sys
 from collections.abc import Callable
-from pathlib import Path
+from typing import Any
 
 import torch
 
-from .._native import library_path
+from .._native import library_path, structure
+from .threads import Threads, team
 
+CALLS: dict[str, Any] = {}  # each kernel's struct
 DTYPES = {torch.float32: 0, torch.float64: 1, torch.float16: 2, torch.bfloat16: 3, torch.uint8: 4}
 _OUT_OF_MEMORY = -1
 
@@ -26,26 +26,19 @@ if INSTRUCTION_SET not in instruction_sets():
     raise ImportError(f"TORCH_DML_OPS_ISA is {INSTRUCTION_SET!r}, but this machine has only {instruction_sets()}")
 
 _library = ctypes.CDLL(library_path(f"_cpu/kernels-{INSTRUCTION_SET}"))
-_runtime, _fork = {
-    "linux": ("libtorch_cpu.so", "GOMP_parallel"),
-    "win32": ("libiomp5md.dll", "__kmpc_fork_call"),
-    "darwin": ("libtorch_cpu.dylib", "__kmpc_fork_call"),
-}[sys.platform]
-_openmp = ctypes.CDLL(str(Path(torch.__file__).parent / "lib" / _runtime))
-_TEAM = [ctypes.cast(_openmp[name], ctypes.c_void_p).value for name in (_fork, "omp_get_thread_num")]
 
 
-def kernel(name: str, fields: str) -> Callable[..., int]:
-    """A caller of dml_<name>, whose `Call` struct holds the threads, the dtype and then `fields`.
+def kernel(name: str, **fields: Any) -> Callable[..., int]:
+    """A caller of dml_<name>, whose struct holds the threads, the dtype and then `fields`.
 
-    It returns 0, or a bad box's row plus one. One packed struct is far cheaper than many ctypes arguments.
+    It takes the fields by name, with 0 for those left out, and returns 0 or what the kernel has to report.
     """
+    call_type = CALLS[name] = structure("Call", threads=Threads, dtype=ctypes.c_int64, **fields)
     function = _library[f"dml_{name}"]
     function.restype = ctypes.c_int64
-    pack = struct.Struct(f"PPqq{fields}").pack
 
-    def call(dtype: torch.dtype, *values: float, tail: bytes = b"") -> int:
-        status: int = function(pack(*_TEAM, torch.get_num_threads(), DTYPES[dtype], *values) + tail)
+    def call(dtype: torch.dtype, **values: Any) -> int:
+        status: int = function(ctypes.byref(call_type(team(torch.get_num_threads()), DTYPES[dtype], **values)))
         if status == _OUT_OF_MEMORY:
             raise MemoryError(f"dml::{name}: not enough memory for the kernel's tables")
         return status

@@ -1,20 +1,23 @@
 import math
-import struct
+from ctypes import c_double, c_int64, c_void_p
 from functools import lru_cache
-from itertools import chain
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._layout import output_format
+from .._native import structure
 from .._sampling import Axis, Rule, output_shape
 from .core import kernel
 
 _AXES = 5
 _CPU = torch.device("cpu")
-_resample = kernel("resample", "PP")
-_place_samples = kernel("place_samples", "3q qqd PP")
+_Rule = structure("Rule", linear=c_int64, coordinates=c_int64, fused=c_int64)
+_AxisSpec = structure("AxisSpec", cells=c_int64, samples=c_int64, scale=c_double)
+_resample = kernel("resample", input=c_void_p, output=c_void_p, adjoint=c_int64, rule=_Rule, axes=_AxisSpec * _AXES)
+_place_samples = kernel("place_samples", rule=_Rule, axis=_AxisSpec, cells=c_void_p, fractions=c_void_p)
 
 # torch's Linux builds fuse the multiply and subtract that place a half-pixel sample, and its Windows
 # builds do not. That moves a few nearest samples to the next cell, such as number 20 of 41 from 2.
@@ -25,14 +28,15 @@ _FUSED = bool(torch.nn.functional.interpolate(_probe, 41, mode="nearest-exact")[
 def place_samples(axis: Axis, rule: Rule, dtype: torch.dtype = torch.float32) -> tuple[np.ndarray, np.ndarray]:
     """Each sample's cell, and the weight of the cell after it."""
     cells, fractions = np.empty(axis.samples, np.int32), np.empty(axis.samples, np.float64)
-    _place_samples(dtype, *rule, _FUSED, *axis, cells.ctypes.data, fractions.ctypes.data)
+    tables = {"cells": cells.ctypes.data, "fractions": fractions.ctypes.data}
+    _place_samples(dtype, rule=_Rule(**rule._asdict(), fused=_FUSED), axis=_AxisSpec(**axis._asdict()), **tables)
     return cells, fractions
 
 
 @lru_cache(maxsize=256)
 def _plan(
     shape: torch.Size, layout: torch.memory_format, axes: tuple[Axis, ...], rule: Rule, adjoint: bool
-) -> tuple[tuple[int, ...], bytes]:
+) -> tuple[tuple[int, ...], dict[str, Any]]:
     """The output's shape, and the end of the kernel's call: the rule, and the axes in memory order."""
     leading = shape[: -len(axes)]
     if layout is torch.contiguous_format:
@@ -40,15 +44,16 @@ def _plan(
     else:
         batch, channels, *spatial = [Axis(size, size) for size in leading] + list(axes)
         in_memory = [batch, *spatial, channels]
-    fields = chain(*[Axis(1, 1)] * (_AXES - len(in_memory)), *in_memory)
-    return output_shape(shape, axes, adjoint), struct.pack("4q" + "qqd" * _AXES, adjoint, *rule, _FUSED, *fields)
+    specs = (_AxisSpec * _AXES)(*(_AxisSpec(**axis._asdict()) for axis in ([Axis(1, 1)] * _AXES + in_memory)[-_AXES:]))
+    fields = {"adjoint": adjoint, "rule": _Rule(**rule._asdict(), fused=_FUSED), "axes": specs}
+    return output_shape(shape, axes, adjoint), fields
 
 
 def resample(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
     layout = output_format(input)
-    shape, tail = _plan(input.shape, layout, axes, rule, adjoint)
+    shape, fields = _plan(input.shape, layout, axes, rule, adjoint)
     output = torch.empty(shape, dtype=input.dtype, device=_CPU, memory_format=layout)
     if 0 not in shape:
         input = input.contiguous(memory_format=layout)
-        _resample(input.dtype, input.data_ptr(), output.data_ptr(), tail=tail)
+        _resample(input.dtype, input=input.data_ptr(), output=output.data_ptr(), **fields)
     return output

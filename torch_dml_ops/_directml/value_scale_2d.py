@@ -29,7 +29,9 @@ def by_shader(
 
 
 @or_through(_cpu.value_scale_2d)
-def value_scale_2d(adapter: Adapter, input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float]) -> Tensor:
+def value_scale_2d(
+    adapter: Adapter, input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float], inverse: bool
+) -> Tensor:
     shape = input.shape
     output = output_like(input, shape, scaled_dtype(input.dtype))
     if 0 in shape:

@@ -1,4 +1,4 @@
-"""What all operators share: registration with the dispatcher, and the choice of a backend."""
+"""What all operators share: checks of tensors, and registration with the dispatcher."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
-
-from .. import _cpu, _directml, _portable
 
 LIBRARY = torch.library.Library("dml", "DEF")
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -20,10 +18,6 @@ ONNX_LOWERINGS: dict[str, Callable[..., Any]] = {}
 
 _BELOW_AUTOGRAD = torch._C._after_autograd_keyset
 _OUR_KEYS = (torch._C.DispatchKey.CPU.value, torch._C.DispatchKey.PrivateUse1.value)  # numbers compare faster
-
-
-def backend(tensor: Tensor) -> Any:
-    return _cpu if tensor.is_cpu else _directml if _directml.owns(tensor) else _portable
 
 
 def check_tensor(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtype]) -> None:
@@ -49,9 +43,9 @@ def _may_need_derivative(args: Sequence[Any]) -> bool:
 
 
 class Operator(torch.autograd.Function):
-    """An operator. Subclasses give `schema`, `run`, `fake`, `setup_context` and `backward`.
+    """An operator. A subclass that gives a `schema` is registered.
 
-    Every one is linear in its first argument, which `jvp` relies on unless it is overridden.
+    It also gives `run`, `fake`, `setup_context`, `backward`, and `jvp` unless it is `Linear`.
     """
 
     schema: ClassVar[str]
@@ -60,6 +54,8 @@ class Operator(torch.autograd.Function):
     fake: ClassVar[Callable[..., Any]]
 
     def __init_subclass__(cls) -> None:
+        if "schema" not in vars(cls):
+            return
         name = LIBRARY.define(cls.schema, tags=(torch.Tag.pt2_compliant_tag,))
         op = cls.op = getattr(torch.ops.dml, name).default
         # The dispatcher drops trailing arguments that have their default values.
@@ -96,10 +92,6 @@ class Operator(torch.autograd.Function):
             return cls.op(*args)
 
     @classmethod
-    def jvp(cls, ctx: Any, *tangents: Any) -> Any:
-        return cls.op(tangents[0], *ctx.saved_tensors, *ctx.constants)
-
-    @classmethod
     def vmap(cls, info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Any, int]:
         """One call where only the first argument is batched, and otherwise one for each sample."""
         batched = [isinstance(dim, int) for dim in dims]
@@ -115,3 +107,11 @@ class Operator(torch.autograd.Function):
     def on_batch(cls, batch: Tensor, *args: Any) -> Any:
         """The operator on each of batch[0], batch[1], ..., stacked."""
         return cls.op(batch, *args)
+
+
+class Linear(Operator):
+    """Linear in its first argument. `setup_context` saves the other tensors, and puts the rest in `ctx.constants`."""
+
+    @classmethod
+    def jvp(cls, ctx: Any, *tangents: Any) -> Any:
+        return cls.op(tangents[0], *ctx.saved_tensors, *ctx.constants)

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
+from .._backend import backend
 from .._layout import output_format
 from .._sampling import Axis, Coordinates, Rule, output_shape
-from .operator import FLOATS, FLOATS_AND_UINT8, LIBRARY, Operator, backend, check_tensor
+from .operator import FLOATS, FLOATS_AND_UINT8, LIBRARY, Linear, check_tensor
 
 _LONGEST_AXIS = 2**24  # past it, float32 cannot name every cell
 _RULES = {(mode, each.name): Rule(mode == "linear", each) for mode in ("nearest", "linear") for each in Coordinates}
@@ -64,7 +65,7 @@ def _empty_output(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bo
     return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=output_format(input))
 
 
-class _Resample(Operator):
+class _Resample(Linear):
     schema = (
         'resample(Tensor input, float[]? scales=None, str mode="nearest", SymInt[]? size=None,'
         ' str coordinates="half_pixel") -> Tensor'
@@ -105,7 +106,7 @@ class _Resample(Operator):
         return cls.op(batch, *args)
 
 
-class _Adjoint(Operator):
+class _Adjoint(Linear):
     schema = (
         "_resample_backward(Tensor grad, float[]? scales, str mode, SymInt[] input_size, str coordinates) -> Tensor"
     )

@@ -8,10 +8,10 @@ from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
-from .. import _portable
-from .._cpu.roi_pool import check_boxes
+from .._backend import backend
 from .._layout import compute_dtype
-from .operator import FLOATS, Operator, backend, check_companion, check_tensor
+from .._planning.boxes import check_boxes
+from .operator import FLOATS, Linear, Operator, check_companion, check_tensor
 
 _LARGEST_FLOAT = torch.finfo(torch.float32).max
 _MOST_BINS = 2**16  # a side
@@ -63,7 +63,7 @@ def _pool(input: Tensor, rois: Tensor, scale: float, height: int, width: int, wi
     images, _, rows, columns = input.shape
     rois = _geometry(rois, input, rows, columns)
     if not input.is_cpu and rois.is_cpu:
-        check_boxes(rois, images, scale)
+        check_boxes("roi_pool", rois, images, scale)
     return backend(input).roi_pool(input, rois, scale, height, width, with_indices)
 
 
@@ -120,7 +120,7 @@ class _PoolWithIndices(Operator):
         return tuple(_from_channels(result, batch) for result in cls.op(_to_channels(batch), *args))
 
 
-class _Scatter(Operator):
+class _Scatter(Linear):
     schema = (
         "_roi_pool_backward(Tensor grad, Tensor rois, Tensor indices, SymInt images, SymInt height, SymInt width)"
         " -> Tensor"
@@ -159,15 +159,13 @@ class _Scatter(Operator):
         return _from_channels(cls.op(_to_channels(batch), rois, indices.repeat(1, len(batch), 1, 1), *sizes), batch)
 
 
-class _Gather(Operator):
+class _Gather(Linear):
     schema = "_roi_pool_gather(Tensor input, Tensor rois, Tensor indices) -> Tensor"
 
     @staticmethod
     def run(input: Tensor, rois: Tensor, indices: Tensor) -> Tensor:
         _check_indices(input, "input", rois, indices)
-        # Double backward and forward mode are too rare for this to earn a native CPU kernel.
-        kernels = _portable if input.is_cpu else backend(input)
-        return kernels.roi_pool_gather(input, _geometry(rois, input, *input.shape[2:]), indices)
+        return backend(input).roi_pool_gather(input, _geometry(rois, input, *input.shape[2:]), indices)
 
     @staticmethod
     def fake(input: Tensor, rois: Tensor, indices: Tensor) -> Tensor:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
+from .._backend import backend
 from .._layout import compute_dtype, output_format, scaled_dtype
-from .operator import FLOATS_AND_UINT8, Operator, backend, check_companion, check_tensor
+from .operator import FLOATS_AND_UINT8, Linear, Operator, check_companion, check_tensor
 
 
 def _check(input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float]) -> None:
@@ -27,7 +28,7 @@ def _check(input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float
 
 def _run(input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float]) -> Tensor:
     _check(input, scale, bias)
-    return backend(input).value_scale_2d(input, scale, bias)
+    return backend(input).value_scale_2d(input, scale, bias, False)
 
 
 def _fake(input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float]) -> Tensor:
@@ -36,7 +37,7 @@ def _fake(input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float]
     return torch.empty(input.shape, dtype=dtype, device=input.device, memory_format=output_format(input))
 
 
-class _Affine(Operator):
+class _Affine(Linear):
     schema = "value_scale_2d(Tensor input, float scale, float[] bias) -> Tensor"
 
     @staticmethod

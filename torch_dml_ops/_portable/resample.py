@@ -3,13 +3,14 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from .._cpu.resample import place_samples
 from .._layout import compute_dtype, output_format
 from .._sampling import Axis, Rule, output_shape
 
 
 @lru_cache(maxsize=256)
 def _table(axis: Axis, rule: Rule, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    from .._cpu.resample import place_samples
+
     cells, fractions = map(torch.from_numpy, place_samples(axis, rule, dtype))
     return cells.to(device), (cells + 1).clamp(max=axis.cells - 1).to(device), fractions.to(dtype).to(device)
 

@@ -2,10 +2,7 @@ import torch
 from torch import Tensor
 
 from .._layout import compute_dtype
-
-
-def _names_an_image(rois: Tensor, images: int) -> Tensor:
-    return (rois[:, 0] > -1) & (rois[:, 0] < images)
+from .._planning.boxes import good_boxes, names_an_image
 
 
 def roi_pool(
@@ -15,7 +12,7 @@ def roi_pool(
 
     # torchvision checks nothing, so a bad box is swapped for a harmless one.
     rois = rois.to(input.device)
-    good = _names_an_image(rois, input.shape[0]) & ((rois[:, 1:] * scale).abs() <= 2**30).all(1)
+    good = good_boxes(rois, input.shape[0], scale)
     features = input.to(rois.dtype) if input.shape[0] else rois.new_zeros((1, input.shape[1], 1, 1))
     output, indices = torch.ops.torchvision.roi_pool(features, rois.where(good[:, None], 0), scale, height, width)
     bad = ~good[:, None, None, None]
@@ -26,7 +23,7 @@ def _places(rois: Tensor, indices: Tensor, shape: tuple[int, ...]) -> tuple[Tens
     """Where each index points in the flattened features (0 if nowhere), and whether it points anywhere."""
     images, channels, height, width = shape
     rois = rois.to(indices.device)
-    valid = _names_an_image(rois, images)[:, None, None, None] & (indices >= 0) & (indices < height * width)
+    valid = names_an_image(rois, images)[:, None, None, None] & (indices >= 0) & (indices < height * width)
     planes = rois[:, :1].long() * channels + torch.arange(channels, device=indices.device)
     return (planes[..., None, None] * (height * width) + indices).where(valid, 0).contiguous(), valid
 

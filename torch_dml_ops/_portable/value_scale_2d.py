@@ -19,6 +19,7 @@ def beside(input: Tensor, values: Tensor | list[float]) -> Tensor:
     return _upload(tuple(values.flatten().tolist()), dtype, input.device) if values.is_cpu else values.to(dtype)
 
 
-def value_scale_2d(input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float]) -> Tensor:
-    output = torch.addcmul(beside(input, bias).reshape(-1, 1, 1), input, beside(input, scale).reshape(-1, 1, 1))
+def value_scale_2d(input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float], inverse: bool) -> Tensor:
+    scale, bias = (beside(input, values).reshape(-1, 1, 1) for values in (scale, bias))
+    output = (input - bias).div_(scale) if inverse else torch.addcmul(bias, input, scale)
     return output.to(scaled_dtype(input.dtype)).contiguous(memory_format=output_format(input))

@@ -1,0 +1,1 @@
+"""What every backend must work out alike: which boxes are good, and where samples lie."""
