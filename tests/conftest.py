@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from torch_dml_ops import _backend, _portable
-from torch_dml_ops._directml import route
+from torch_dml_ops._directml import fallback, route
 
 try:
     import torch_directml  # now: autograd serves only the devices that it knew at its first backward
@@ -50,7 +50,7 @@ def unavailable(reason):
 @pytest.fixture(autouse=True)
 def fresh_state():
     torch.manual_seed(0)
-    route._warned.clear()  # every trip through the CPU warns, and that warning is an error here
+    fallback._warned.clear()  # every trip through the CPU warns, and that warning is an error here
 
 
 @pytest.fixture(scope="session")
@@ -98,6 +98,14 @@ def counters(directml):
         return {name: read(i) - before[i] for i, name in enumerate(["dispatches", "uploaded", "read_back"])}
 
     return measure
+
+
+@pytest.fixture
+def new_adapter(directml):
+    """An adapter with nothing cached, which checks each kernel again."""
+    route.adapter_or_reason.cache_clear()
+    yield
+    route.adapter_or_reason.cache_clear()
 
 
 @pytest.fixture

@@ -4,11 +4,9 @@ import ctypes
 import gc
 import os
 import signal
-import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import psutil
 import pytest
@@ -16,9 +14,10 @@ import torch
 from support import assert_equal, detector_inputs, ops, run_python
 
 import torch_dml_ops as dml
-from torch_dml_ops._directml import adapter, bridge, com, descriptors, route
+from torch_dml_ops._directml import adapter, bridge, com, route
 from torch_dml_ops._directml.com import DirectMLError
 from torch_dml_ops._directml.device import Device
+from torch_dml_ops._directml.probes import PROBES
 
 CALLS = {
     "roi_pool": lambda x, rois: dml.roi_pool(x, rois, 3, 0.5),
@@ -39,21 +38,13 @@ def inputs(directml):
 
 
 @pytest.fixture
-def new_adapter(directml):
-    """An adapter with nothing cached, which goes through its self-check again."""
-    route.adapter_or_reason.cache_clear()
-    yield
-    route.adapter_or_reason.cache_clear()
-
-
-@pytest.fixture
 def compiled(monkeypatch, directml, new_adapter):
     """The names of the descriptors that reach DirectML. Each is first given to compiled.tamper."""
-    route.adapter_or_reason(directml)
+    route.adapter_or_reason(directml).faults.update(dict.fromkeys(PROBES, ""))  # so that no probe is among them
     names, compile = type("Names", (list,), {"tamper": lambda self, descriptor: None})(), Device.compile
 
     def spy(self, descriptor):
-        names.append(type(descriptor).__name__.removeprefix("DML_").removesuffix("_OPERATOR_DESC"))
+        names.append(descriptor.name)
         names.tamper(descriptor)
         return compile(self, descriptor)
 
@@ -129,34 +120,6 @@ def test_the_counters_see_the_cpu_route(inputs, counters):
     assert min(cost["uploaded"], cost["read_back"]) >= doubled.nbytes
 
 
-def test_layouts_match_the_header(counters):
-    include = Path(os.environ["SOFTGPU_HLSL"]).parent / "usr/include"
-    checks = [f"{name} == {value}" for name, value in vars(descriptors).items() if name.startswith("DML_")]
-    for struct in vars(descriptors).values():
-        if isinstance(struct, type) and hasattr(struct, "_fields_"):
-            name = struct.__name__
-            checks.append(f"sizeof({name}) == {ctypes.sizeof(struct)}")
-            for field, kind in struct._fields_:
-                checks.append(f"offsetof({name}, {field}) == {getattr(struct, field).offset}")
-                checks.append(f"sizeof({name}::{field}) == {ctypes.sizeof(kind)}")
-                checks.append(f"std::is_same_v<decltype({name}::{field}), float> == {int(kind is ctypes.c_float)}")
-            if hasattr(struct, "operator_type"):
-                checks.append(f"DML_OPERATOR_{name[4:].removesuffix('_OPERATOR_DESC')} == {struct.operator_type}")
-    headers = ["cstddef", "type_traits", "wsl/winadapter.h", "directx/d3d12.h", "directx/DirectML.h"]
-    source = [f"#include <{header}>" for header in headers] + [f"static_assert({check});" for check in checks]
-    command = [
-        "g++",
-        "-std=c++17",
-        "-fsyntax-only",
-        "-xc++",
-        "-",
-        *(f"-I{include / d}" for d in ("", "wsl/stubs", "directx")),
-    ]
-    done = subprocess.run(command, input="\n".join(source), capture_output=True, text=True)
-    assert len(checks) > 100
-    assert done.returncode == 0, done.stderr
-
-
 def test_a_view_sees_writes_to_its_base(inputs):
     x = inputs[0]
     view = x[1:]
@@ -169,7 +132,6 @@ def test_a_view_sees_writes_to_its_base(inputs):
     [
         ("TORCH_DML_OPS_FORCE_CPU is set", lambda patch: patch.setenv("TORCH_DML_OPS_FORCE_CPU", "1")),
         ("only .* are tested", lambda patch: patch.setattr(bridge.metadata, "version", lambda name: "0.3.0")),
-        ("the self-check gave", lambda patch: patch.setattr(descriptors, "floats", lambda _: (ctypes.c_float * 1)(9))),
     ],
 )
 def test_the_cpu_route_warns_once_and_is_right(inputs, new_adapter, monkeypatch, reason, sabotage):
@@ -239,8 +201,8 @@ def test_a_tensor_is_held_until_the_gpu_is_done_and_no_longer(inputs):
     core = ctypes.c_uint64.from_address(inputs[0]._cdata + bridge._CORE_OFFSET).value
 
     def references():
-        com.call(core, 1)  # AddRef
-        return com.call(core, 2)  # Release
+        com.call(core, "IUnknown::AddRef")
+        return com.call(core, "IUnknown::Release")
 
     def settles_at(count):
         inputs[1].cpu()  # waits for the GPU; another thread then lets go
@@ -283,7 +245,7 @@ def test_threads_share_a_device(directml):
 
 
 def diverted_methods(device):
-    entries = route.adapter_or_reason(device)._device.binding_methods()
+    entries = route.adapter_or_reason(device)._compiler.binding_methods().values()
     return [ctypes.c_uint64.from_address(entry).value for entry in entries]
 
 

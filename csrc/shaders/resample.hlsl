@@ -5,7 +5,10 @@
 // For each resampled axis: every sample's cell, then its fraction, then every cell's first sample.
 RWStructuredBuffer<uint> tables : register(u2);
 cbuffer Call : register(b0) {
-  uint4 axis0, axis1, axis2, axis3;  // cells, samples, where its tables start, whether it is a copy
+  uint cells0, samples0, start0, copy0;
+  uint cells1, samples1, start1, copy1;
+  uint cells2, samples2, start2, copy2;
+  uint cells3, samples3, start3, copy3;
   uint count, dtype, is_linear, adjoint;
 };
 
@@ -29,6 +32,10 @@ float weight(uint4 axis, uint i, uint j) {
 }
 
 float element(uint rest) {
+  uint4 axis0 = uint4(cells0, samples0, start0, copy0);
+  uint4 axis1 = uint4(cells1, samples1, start1, copy1);
+  uint4 axis2 = uint4(cells2, samples2, start2, copy2);
+  uint4 axis3 = uint4(cells3, samples3, start3, copy3);
   uint3 d = next_taps(axis3, rest);
   uint3 c = next_taps(axis2, rest);
   uint3 b = next_taps(axis1, rest);

@@ -4,8 +4,8 @@ cbuffer Call : register(b0) {
   uint images, channels, height, width;
   uint boxes, pooled_height, pooled_width, dtype;
   float spatial_scale;
-  uint described_boxes, with_indices, unused;  // ROI_POOLING pools the first described_boxes
-  uint first_add, last_add;                    // of the ordered backward
+  uint described_boxes, with_indices;  // ROI_POOLING pools the first described_boxes
+  uint first_add, last_add;            // of the ordered backward
 };
 
 // A box's plan: its state, its image, and for x and y its first cell and the size of a bin.

@@ -1,6 +1,5 @@
-"""Runs operators and shaders on one adapter's tensors, and caches what it compiles."""
+"""Runs descriptors and shaders on one adapter's tensors. It checks each on first use, and caches what it compiles."""
 
-import struct
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any
@@ -8,26 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .bridge import Carrier
-from .device import BUFFERS, CONSTANTS, Dispatchable
+from . import probes, shader
+from .bridge import Carrier, step
+from .com import DirectMLError, Object
+from .device import Dispatchable
+from .fallback import Broken, warn_once
 
 CACHED_OPERATORS = 512  # about 50 KB each
 SHADER_DTYPES = {torch.float32: 0, torch.float16: 1, torch.uint8: 2}  # as in csrc/shaders/common.hlsli
-
 _GROUP_SIZE, _GROUPS_PER_ROW = 64, 32768  # likewise
-_STEP = struct.Struct(f"PP4I{2 * BUFFERS}Q{CONSTANTS}I")  # `Step` in csrc/directml/carrier.cpp
-_ZEROS = (0,) * CONSTANTS
-
-# A packed step, and the tensors that must outlive its recording. They are contiguous.
-Step = tuple[bytes, Sequence[Tensor]]
-
-
-def _step(header: tuple[int, ...], tensors: Sequence[Tensor], constants: Sequence[int] = ()) -> Step:
-    """`header` is the pipeline, the dispatchable, the groups in x and y, and the number of inputs."""
-    fields = [0] * (2 * BUFFERS)
-    for i, tensor in enumerate(tensors):
-        fields[2 * i], fields[2 * i + 1] = tensor._cdata, tensor.nbytes
-    return _STEP.pack(*header, len(tensors), *fields, *constants, *_ZEROS[len(constants) :]), tensors
 
 
 def words(tensor: Tensor) -> int:
@@ -36,38 +24,96 @@ def words(tensor: Tensor) -> int:
 
 
 class Adapter:
+    """Its steps take contiguous tensors."""
+
     def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self.faults: dict[str, str] = {}  # what is wrong with each kernel that has been used; "" for nothing
+        self._unreached: set[str] = set()  # by their probes, so far
         self._carrier = Carrier(device)
-        self._device = self._carrier.device
+        self._compiler = self._carrier.device
+        self._pipelines: dict[str, Object] = {}
         self._operator = lru_cache(CACHED_OPERATORS)(self._compile)
 
     def __str__(self) -> str:
         return f"on the GPU, in torch-directml's command list ({self._carrier.descriptors} descriptors to lend)"
 
-    def run(self, *steps: Step) -> None:
+    def run(self, *steps: Any) -> None:
         """Record the steps, at most one of them an operator: there is one set of descriptors to lend."""
-        self._carrier.ride([step[0] for step in steps])
+        self._carrier.ride(steps)
 
-    def shader(self, name: str, threads: int, tensors: Sequence[Tensor], constants: Sequence[int]) -> Step:
+    def shader(self, name: str, threads: int, /, **fields: Tensor | float | None) -> Any:
+        """A step. `fields` are the shader's buffers and constants, by their names; a buffer left unread may be None."""
+        program = shader.load(name)
+        if name not in self._pipelines and not self.faults.get(name):
+            try:
+                self._pipelines[name] = self._compiler.pipeline(program.code)
+            except DirectMLError as error:
+                self.faults[name] = f"the kernel {name} cannot be created: {error}"
+        if fault := self._fault_of(name):
+            raise Broken(fault)
         groups = -(-threads // _GROUP_SIZE)
-        grid = min(groups, _GROUPS_PER_ROW), -(-groups // _GROUPS_PER_ROW)
-        return _step((self._device.pipeline(name).address, 0, *grid, 0), tensors, constants)
+        return step(
+            [fields[buffer] if buffer else None for buffer in program.buffers],
+            pipeline=self._pipelines[name].address,
+            groups_x=min(groups, _GROUPS_PER_ROW),
+            groups_y=-(-groups // _GROUPS_PER_ROW),
+            constants=program.layout.pack(*map(fields.__getitem__, program.constants)),
+        )
 
-    def operator(self, describe: Callable[..., Any], args: tuple[Any, ...], *tensors: Tensor) -> Step | None:
-        """The operator of describe(*args) on these inputs and this output, or None if a shader must stand in."""
-        if (operator := self._operator(describe, args)) is None:
+    def operator(
+        self,
+        describe: Callable[..., Any],
+        args: tuple[Any, ...],
+        inputs: Sequence[Tensor | None],
+        outputs: Sequence[Tensor | None],
+    ) -> Any:
+        """A step for the descriptor describe(*args), or None if a shader must stand in."""
+        name, operator = self._operator(describe, args)
+        if fault := self._fault_of(name) if operator else self.faults.get(name):
+            warn_once(f"a shader stands in, because {fault}")
+        if fault or not operator:
             return None
-        header = 0, operator.object.address, 0, 0, len(tensors) - 1
-        if size := operator.temporary_bytes:
-            tensors = (*tensors, tensors[0].new_empty((size + 3) // 4, dtype=torch.int32))
-        return _step(header, tensors)
+        size = operator.temporary_bytes
+        temporary = torch.empty((size + 3) // 4, dtype=torch.int32, device=self.device) if size else None
+        tensors = *inputs, *outputs, temporary
+        return step(tensors, dispatchable=operator.object.address, inputs=len(inputs), outputs=len(outputs))
 
-    def _compile(self, describe: Callable[..., Any], args: tuple[Any, ...]) -> Dispatchable | None:
+    def _compile(self, describe: Callable[..., Any], args: tuple[Any, ...]) -> tuple[str, Dispatchable | None]:
         if (descriptor := describe(*args)) is None:
-            return None
-        operator, initializer = self._device.compile(descriptor)
+            return "", None
+        name = descriptor.name
+        if self.faults.get(name):
+            return name, None
+        try:
+            operator, initializer = self._compiler.compile(descriptor)
+        except DirectMLError as error:
+            self.faults[name] = f"the kernel {name} cannot be created: {error}"
+            return name, None
         too_many_descriptors = max(operator.descriptors, initializer.descriptors) > self._carrier.descriptors
         if too_many_descriptors or operator.persistent_bytes or initializer.temporary_bytes:
-            return None
-        self.run(_step((0, initializer.object.address, 0, 0, 0), ()))
-        return operator
+            return name, None
+        self.run(step((), dispatchable=initializer.object.address))
+        return name, operator
+
+    def _fault_of(self, kernel: str) -> str:
+        self._unreached.discard(kernel)
+        if kernel not in self.faults:
+            try:
+                self.faults[kernel] = ""  # while its own probe uses it
+                self.faults[kernel] = self._probe(kernel) or self.faults[kernel]
+            except BaseException:
+                self.faults.pop(kernel, None)
+                raise
+        return self.faults[kernel]
+
+    def _probe(self, kernel: str) -> str:
+        self._unreached.add(kernel)
+        try:
+            if not probes.passes(kernel, self):
+                return f"the kernel {kernel} gave wrong values in its check"
+        except Broken as needed:
+            return str(needed)
+        except DirectMLError as error:
+            return f"the kernel {kernel} failed its check: {error}"
+        return f"the kernel {kernel} cannot be checked" if kernel in self._unreached else ""

@@ -9,7 +9,37 @@ from ctypes import POINTER, byref, c_int32, c_void_p
 from typing import Any
 
 WINDOWS = os.name == "nt"
-_RELEASE = 2
+SLOTS = {
+    "IUnknown::AddRef": 1,
+    "IUnknown::Release": 2,
+    "ID3D10Blob::GetBufferPointer": 3,
+    "ID3D10Blob::GetBufferSize": 4,
+    "ID3D12Resource::GetDevice": 7,
+    "ID3D12Device::CreateComputePipelineState": 11,
+    "ID3D12Device::CreateRootSignature": 16,
+    "IDMLDevice::CreateOperator": 8,
+    "IDMLDevice::CompileOperator": 9,
+    "IDMLDevice::CreateOperatorInitializer": 10,
+    "IDMLDevice::CreateCommandRecorder": 11,
+    "IDMLDevice::CreateBindingTable": 12,
+    "IDMLDispatchable::GetBindingProperties": 8,
+    "IDMLBindingTable::BindInputs": 8,
+    "IDMLCommandRecorder::RecordDispatch": 8,
+}
+IIDS = {
+    interface: uuid.UUID(text).bytes_le
+    for interface, text in {
+        "ID3D12Device": "189819f1-1db6-4b57-be54-1821339b85f7",
+        "ID3D12RootSignature": "c54a6b66-72df-4ee8-8be5-a946a1429214",
+        "ID3D12PipelineState": "765a30f3-f624-4c6f-a828-ace948622445",
+        "IDMLDevice": "6dbd6437-96fd-423f-a98c-ae5e7c2a573f",
+        "IDMLOperator": "26caae7a-3081-4633-9581-226fbe57695d",
+        "IDMLCompiledOperator": "6b15e56a-bf5c-4902-92d8-da3a650afea4",
+        "IDMLOperatorInitializer": "427c1113-435c-469c-8676-4d5dd072f813",
+        "IDMLCommandRecorder": "e6857a76-2e3e-4fdd-bff4-5d2ba10fb453",
+        "IDMLBindingTable": "29c687dc-de74-4e3b-ab00-1168f2fc3cfc",
+    }.items()
+}
 
 
 class DirectMLError(RuntimeError):
@@ -21,21 +51,17 @@ def check(result: int, action: str) -> None:
         raise DirectMLError(f"{action} failed with HRESULT {result & 0xFFFFFFFF:#010x}")
 
 
-def iid(text: str) -> bytes:
-    return uuid.UUID(text).bytes_le
-
-
-def vtable_entry(address: int, slot: int) -> int:
+def vtable_entry(address: int, name: str) -> int:
     """Where the object at `address` keeps the pointer to a method."""
-    return ctypes.c_uint64.from_address(address).value + 8 * slot
+    return ctypes.c_uint64.from_address(address).value + 8 * SLOTS[name]
 
 
-def method(address: int, slot: int, returns: Any = c_int32) -> Any:
-    return ctypes.CFUNCTYPE(returns)(ctypes.c_uint64.from_address(vtable_entry(address, slot)).value)
+def method(address: int, name: str, returns: Any = c_int32) -> Any:
+    return ctypes.CFUNCTYPE(returns)(ctypes.c_uint64.from_address(vtable_entry(address, name)).value)
 
 
-def call(address: int, slot: int, *args: Any, returns: Any = c_int32) -> Any:
-    return method(address, slot, returns)(c_void_p(address), *args)
+def call(address: int, name: str, *args: Any, returns: Any = c_int32) -> Any:
+    return method(address, name, returns)(c_void_p(address), *args)
 
 
 class Object:
@@ -47,13 +73,13 @@ class Object:
         check(create(*args, byref(self._as_parameter_)), action)
         self.address = self._as_parameter_.value or 0
         # Not at exit, when the GPU may be at work and the driver half unloaded.
-        weakref.finalize(self, call, self.address, _RELEASE).atexit = False
+        weakref.finalize(self, call, self.address, "IUnknown::Release").atexit = False
 
-    def call(self, slot: int, *args: Any, returns: Any = c_int32) -> Any:
-        return call(self.address, slot, *args, returns=returns)
+    def call(self, name: str, *args: Any, returns: Any = c_int32) -> Any:
+        return call(self.address, name, *args, returns=returns)
 
-    def create(self, action: str, slot: int, *args: Any) -> "Object":
-        return Object(action, self.call, slot, *args)
+    def create(self, interface: str, name: str, *args: Any) -> "Object":
+        return Object(name, self.call, name, *args, IIDS[interface])
 
 
 def make_writable(entry: int) -> None:

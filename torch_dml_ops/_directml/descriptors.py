@@ -2,29 +2,42 @@
 
 import math
 from collections.abc import Sequence
-from ctypes import POINTER, Structure, c_float, c_int32, c_uint32, c_uint64, c_void_p, pointer
+from ctypes import POINTER, c_float, c_int32, c_uint32, c_uint64, c_void_p, pointer
 from typing import Any
 
+import torch
+
+from .._native import structure
 from .com import array
 
 DML_TENSOR_TYPE_BUFFER = 1
 DML_TENSOR_DATA_TYPE_FLOAT32 = 1
 DML_TENSOR_DATA_TYPE_FLOAT16 = 2
+DML_TENSOR_DATA_TYPE_UINT32 = 3
+DML_TENSOR_DATA_TYPE_UINT8 = 5
+DML_TENSOR_DATA_TYPE_INT32 = 6
+DML_TENSOR_DATA_TYPE_INT64 = 11
+DML_EXECUTION_FLAG_DISABLE_META_COMMANDS = 2
 DML_INTERPOLATION_MODE_NEAREST_NEIGHBOR = 0
 DML_INTERPOLATION_MODE_LINEAR = 1
 
-
-def _struct(name: str, **fields: Any) -> Any:
-    return type(name, (Structure,), {"_fields_": list(fields.items())})
+_DATA_TYPES = {
+    torch.float32: DML_TENSOR_DATA_TYPE_FLOAT32,
+    torch.float16: DML_TENSOR_DATA_TYPE_FLOAT16,
+    torch.uint32: DML_TENSOR_DATA_TYPE_UINT32,
+    torch.uint8: DML_TENSOR_DATA_TYPE_UINT8,
+    torch.int32: DML_TENSOR_DATA_TYPE_INT32,
+    torch.int64: DML_TENSOR_DATA_TYPE_INT64,
+}
 
 
 def _operator(name: str, code: int, **fields: Any) -> Any:
-    descriptor = _struct(f"DML_{name}_OPERATOR_DESC", **fields)
-    descriptor.operator_type = code
+    descriptor = structure(f"DML_{name}_OPERATOR_DESC", **fields)
+    descriptor.name, descriptor.operator_type = name, code
     return descriptor
 
 
-BufferTensor = _struct(
+BufferTensor = structure(
     "DML_BUFFER_TENSOR_DESC",
     DataType=c_int32,
     Flags=c_int32,
@@ -34,10 +47,18 @@ BufferTensor = _struct(
     TotalTensorSizeInBytes=c_uint64,
     GuaranteedBaseOffsetAlignment=c_uint32,
 )
-TensorDesc = _struct("DML_TENSOR_DESC", Type=c_int32, Desc=POINTER(BufferTensor))
-OperatorDesc = _struct("DML_OPERATOR_DESC", Type=c_int32, Desc=c_void_p)
-Size2d = _struct("DML_SIZE_2D", Width=c_uint32, Height=c_uint32)
-BindingProperties = _struct(
+TensorDesc = structure("DML_TENSOR_DESC", Type=c_int32, Desc=POINTER(BufferTensor))
+OperatorDesc = structure("DML_OPERATOR_DESC", Type=c_int32, Desc=c_void_p)
+Size2d = structure("DML_SIZE_2D", Width=c_uint32, Height=c_uint32)
+BufferBinding = structure("DML_BUFFER_BINDING", Buffer=c_void_p, Offset=c_uint64, SizeInBytes=c_uint64)
+BindingTableDesc = structure(
+    "DML_BINDING_TABLE_DESC",
+    Dispatchable=c_void_p,
+    CPUDescriptorHandle=c_uint64,
+    GPUDescriptorHandle=c_uint64,
+    SizeInDescriptors=c_uint32,
+)
+BindingProperties = structure(
     "DML_BINDING_PROPERTIES",
     RequiredDescriptorCount=c_uint32,
     TemporaryResourceSize=c_uint64,
@@ -73,14 +94,14 @@ def floats(values: Sequence[float]) -> Any:
     return array(c_float, values)
 
 
-def tensor(item_size: int, sizes: Sequence[int], row_pitch: int = 0) -> Any:
-    """A float32 or float16 tensor: packed, or with `row_pitch` elements from one row to the next."""
+def tensor(dtype: torch.dtype, sizes: Sequence[int], row_pitch: int = 0) -> Any:
+    """Packed, or with `row_pitch` elements from one row to the next."""
     stored = [*sizes[:-1], row_pitch or sizes[-1]]
     buffer = BufferTensor(
-        DataType=DML_TENSOR_DATA_TYPE_FLOAT32 if item_size == 4 else DML_TENSOR_DATA_TYPE_FLOAT16,
+        DataType=_DATA_TYPES[dtype],
         DimensionCount=len(sizes),
         Sizes=array(c_uint32, sizes),
         Strides=array(c_uint32, [math.prod(stored[i + 1 :]) for i in range(len(sizes))]) if row_pitch else None,
-        TotalTensorSizeInBytes=(math.prod(stored) * item_size + 3) // 4 * 4,
+        TotalTensorSizeInBytes=(math.prod(stored) * dtype.itemsize + 3) // 4 * 4,
     )
-    return pointer(TensorDesc(DML_TENSOR_TYPE_BUFFER, pointer(buffer)))
+    return pointer(TensorDesc(Type=DML_TENSOR_TYPE_BUFFER, Desc=pointer(buffer)))

@@ -1,6 +1,7 @@
 """RESAMPLE where it gives the CPU's result, else RESAMPLE1 or RESAMPLE_GRAD, else a shader on the CPU's tables."""
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -13,7 +14,9 @@ from .._cpu.resample import place_samples
 from .._sampling import Axis, Coordinates, Rule, output_shape
 from . import descriptors
 from .adapter import SHADER_DTYPES, Adapter, words
-from .route import MOST_READS, Unsupported, or_through, output_like
+from .fallback import Unsupported
+from .probes import HALF_AND_SINGLE, Pair, noise, probes
+from .route import MOST_READS, or_through, output_like
 
 _RANK = 4
 _LONGEST_AXIS = 2**20  # for the descriptors, which place samples in float32 even on a copied axis
@@ -57,7 +60,7 @@ def _gradient_is_exact(axis: Axis, rule: Rule) -> bool:
     )
 
 
-def _describe(item_size: int, shape: tuple[int, ...], axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Any:
+def _describe(dtype: torch.dtype, shape: tuple[int, ...], axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Any:
     leading = math.prod(shape[: -len(axes)])
     if len(axes) == _RANK and leading > 1:
         if not axes[0].is_copy(rule):
@@ -68,12 +71,12 @@ def _describe(item_size: int, shape: tuple[int, ...], axes: tuple[Axis, ...], ru
     if max(*cells, *samples) > _LONGEST_AXIS or not all(mappings := [_mapping(axis, rule) for axis in axes]):
         return None
     scales, input_offsets, output_offsets = np.array(mappings, np.float32).T
-    source, sampled = descriptors.tensor(item_size, cells), descriptors.tensor(item_size, samples)
+    source, sampled = descriptors.tensor(dtype, cells), descriptors.tensor(dtype, samples)
     linear, nearest = descriptors.DML_INTERPOLATION_MODE_LINEAR, descriptors.DML_INTERPOLATION_MODE_NEAREST_NEIGHBOR
     fields = linear if rule.linear else nearest, _RANK, descriptors.floats(scales)
     if adjoint:
         # In float16 it would keep partial sums in float16. Its offsets have the opposite sign to the forward's.
-        if item_size != 4 or not all(_gradient_is_exact(axis, rule) for axis in axes):
+        if dtype is not torch.float32 or not all(_gradient_is_exact(axis, rule) for axis in axes):
             return None
         offsets = descriptors.floats(-input_offsets), descriptors.floats(-output_offsets)
         return descriptors.ResampleGrad(sampled, source, *fields, *offsets)
@@ -113,10 +116,43 @@ def resample(adapter: Adapter, input: Tensor, axes: tuple[Axis, ...], rule: Rule
         raise Unsupported("the gradient of one cell sums more than 2^22 samples")
     input, step = input.contiguous(), None
     if input.is_floating_point():
-        step = adapter.operator(_describe, (input.itemsize, input.shape, axes, rule, adjoint), input, output)
+        step = adapter.operator(_describe, (input.dtype, input.shape, axes, rule, adjoint), [input], [output])
     if not step:
         tables, per_axis = _tables(axes, rule, input.device)
-        constants = *per_axis, output.numel(), SHADER_DTYPES[input.dtype], rule.linear, adjoint
-        step = adapter.shader("resample", words(output), (input, output, tables), constants)
+        names = [f"{name}{i}" for i in range(_RANK) for name in ("cells", "samples", "start", "copy")]
+        fields: dict[str, Any] = dict(zip(names, per_axis, strict=True))
+        fields.update(count=output.numel(), dtype=SHADER_DTYPES[input.dtype], is_linear=rule.linear, adjoint=adjoint)
+        step = adapter.shader("resample", words(output), input=input, output=output, tables=tables, **fields)
     adapter.run(step)
     return output
+
+
+_PROBED_AXES = Axis(5, 10), Axis(6, 18)
+
+
+@probes("RESAMPLE")
+def _(adapter: Adapter) -> Iterator[Pair]:
+    for dtype in HALF_AND_SINGLE:
+        rule = Rule(True, Coordinates.half_pixel)
+        yield from resample.both_ways(adapter, noise((2, 3, 5, 6), dtype), _PROBED_AXES, rule, False)
+
+
+@probes("RESAMPLE1")
+def _(adapter: Adapter) -> Iterator[Pair]:
+    for dtype in HALF_AND_SINGLE:
+        rule = Rule(True, Coordinates.align_corners)
+        yield from resample.both_ways(adapter, noise((2, 3, 5, 6), dtype), _PROBED_AXES, rule, False)
+
+
+@probes("RESAMPLE_GRAD")
+def _(adapter: Adapter) -> Iterator[Pair]:
+    yield from resample.both_ways(
+        adapter, noise((2, 3, 10, 18)), _PROBED_AXES, Rule(True, Coordinates.half_pixel), True
+    )
+
+
+@probes("resample")
+def _(adapter: Adapter) -> Iterator[Pair]:
+    rule = Rule(True, Coordinates.half_pixel)
+    yield from resample.both_ways(adapter, noise((2, 3, 5, 6), torch.uint8), _PROBED_AXES, rule, False)
+    yield from resample.both_ways(adapter, noise((2, 3, 10, 18), torch.float16), _PROBED_AXES, rule, True)

@@ -3,27 +3,24 @@
 import math
 import os
 import threading
-import warnings
 from collections.abc import Callable
-from functools import cache, wraps
-from typing import Any
+from functools import cache
+from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from . import descriptors
 from .adapter import Adapter
 from .com import DirectMLError
+from .fallback import Broken, Unsupported, warn_once
+from .probes import Pair
 
 MOST_BYTES = 2**31 - 4  # in a tensor: shaders address it with 32 bits
 MOST_READS = 2**22  # by one GPU thread: Windows removes a device that stays busy for two seconds
 
 _lock = threading.RLock()  # there is one set of diverted methods in the process
-_warned: set[str] = set()
-
-
-class Unsupported(Exception):
-    """The GPU cannot do this call. The message says why, and is the same for all such calls."""
+Args = ParamSpec("Args")
+Result = TypeVar("Result")
 
 
 def output_like(input: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
@@ -38,31 +35,14 @@ def output_like(input: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Te
     return input.new_empty(shape, dtype=dtype)
 
 
-def _describe_self_check() -> Any:
-    values = descriptors.tensor(4, (1, 1, 1, 3))
-    return descriptors.ValueScale2d(values, values, 2.0, 1, descriptors.floats([1.0]))
-
-
-def _self_check(adapter: Adapter, device: torch.device) -> None:
-    """An operator and a shader of ours must take their turns between two of torch-directml's."""
-    start = torch.tensor([1, 2, 3], dtype=torch.float32, device="cpu").to(device)
-    doubled, scaled, result = start + start, torch.empty_like(start), torch.empty_like(start)
-    if not (step := adapter.operator(_describe_self_check, (), doubled, scaled)):
-        raise DirectMLError("the carrier has too few descriptors")
-    adapter.run(step, adapter.shader("value_scale_2d", 3, (scaled, result, start, start), (3, 0, 0, 1, 3, 3)))
-    if (found := (result + start).cpu().tolist()) != [7, 22, 45]:
-        raise DirectMLError(f"the self-check gave {found}, not [7, 22, 45]")
-
-
 @cache
 def adapter_or_reason(device: torch.device) -> Adapter | str:
     if os.environ.get("TORCH_DML_OPS_FORCE_CPU", "0") not in ("", "0"):
         return "TORCH_DML_OPS_FORCE_CPU is set"
     try:
-        _self_check(adapter := Adapter(device), device)
+        return Adapter(device)
     except (DirectMLError, OSError, ImportError) as error:
         return str(error)
-    return adapter
 
 
 def _moved(value: Any, device: torch.device | str) -> Any:
@@ -71,24 +51,39 @@ def _moved(value: Any, device: torch.device | str) -> Any:
     return value.to(device) if isinstance(value, Tensor) else value
 
 
-def or_through(cpu_kernel: Callable[..., Any]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Makes kernel(adapter, input, ...) a backend function, with `cpu_kernel` as its way out."""
+class Routed(Generic[Args, Result]):
+    """A backend function: kernel(adapter, input, ...) where it can, and otherwise cpu_kernel(input, ...)."""
 
-    def decorate(kernel: Callable[..., Any]) -> Callable[..., Any]:
-        @wraps(kernel)
-        def routed(input: Tensor, *args: Any) -> Any:
-            try:
-                with _lock:
-                    if isinstance(adapter := adapter_or_reason(input.device), str):
-                        raise Unsupported(adapter)
-                    return kernel(adapter, input, *args)
-            except Unsupported as unsupported:
-                message = f"torch_dml_ops: {kernel.__name__} goes through the CPU, which is slow: {unsupported}"
-            if message not in _warned:
-                warnings.warn(message, RuntimeWarning, stacklevel=2)
-                _warned.add(message)
-            return _moved(cpu_kernel(*_moved((input, *args), "cpu")), input.device)
+    def __init__(self, kernel: Callable[Concatenate[Adapter, Args], Result], cpu_kernel: Callable[..., Any]) -> None:
+        self._kernel: Callable[..., Any] = kernel
+        self._cpu_kernel = cpu_kernel
 
-        return routed
+    def __call__(self, *args: Args.args, **_: Args.kwargs) -> Result:
+        device = args[0].device  # type: ignore[attr-defined]
+        try:
+            with _lock:
+                if isinstance(adapter := adapter_or_reason(device), str):
+                    raise Unsupported(adapter)
+                return self._kernel(adapter, *args)
+        except Unsupported as reason:
+            subject = "a call" if isinstance(reason, Broken) else self._kernel.__name__
+            message = f"{subject} goes through the CPU, which is slow: {reason}"
+        warn_once(message)
+        return _moved(self._cpu_kernel(*_moved(args, "cpu")), device)
 
-    return decorate
+    def both_ways(self, adapter: Adapter, input: Tensor, *args: Any) -> list[Pair]:
+        """For a probe: each result on the GPU and on the CPU, from arguments on the CPU."""
+        # Behind an operation of torch-directml's, so that a step out of its turn shows.
+        uploaded = input.neg().to(adapter.device).neg() if input.dtype is torch.float32 else input.to(adapter.device)
+        actual, expected = (
+            self._kernel(adapter, uploaded, *_moved(args, adapter.device)),
+            self._cpu_kernel(input, *args),
+        )
+        pairs = zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]
+        return [(ours.cpu(), right) for ours, right in pairs if ours is not None]
+
+
+def or_through(
+    cpu_kernel: Callable[..., Any],
+) -> Callable[[Callable[Concatenate[Adapter, Args], Result]], Routed[Args, Result]]:
+    return lambda kernel: Routed(kernel, cpu_kernel)

@@ -1,5 +1,9 @@
+"""VALUE_SCALE_2D where the values can be compiled in, and otherwise a shader."""
+
+from collections.abc import Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .. import _cpu
@@ -7,40 +11,71 @@ from .._layout import scaled_dtype
 from .._portable.value_scale_2d import beside
 from . import descriptors
 from .adapter import SHADER_DTYPES, Adapter, words
+from .probes import Pair, noise, probes
 from .route import or_through, output_like
 
+Values = Tensor | list[float]
 
-def _describe(item_size: int, shape: tuple[int, ...], scale: float, *bias: float) -> Any:
+
+def _describe(shape: tuple[int, ...], scale: float, *bias: float) -> Any:
     # The descriptor takes 1 or 3 channels. With one bias, any number of them can pass for images.
     *leading, height, width = shape
     planes = leading[0] * leading[1] if len(leading) == 2 else leading[0]
-    values = descriptors.tensor(item_size, (planes // len(bias), len(bias), height, width))
-    return descriptors.ValueScale2d(values, values, scale, len(bias), descriptors.floats(bias))
+    values = descriptors.tensor(torch.float32, (planes // len(bias), len(bias), height, width))
+    return descriptors.ValueScale2d(
+        InputTensor=values, OutputTensor=values, Scale=scale, ChannelCount=len(bias), Bias=descriptors.floats(bias)
+    )
 
 
-def by_shader(
-    adapter: Adapter, input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float], output: Tensor
-) -> Tensor:
-    scale, bias = beside(input, scale).contiguous(), beside(input, bias).contiguous()
-    dtypes = SHADER_DTYPES[input.dtype], SHADER_DTYPES[output.dtype]
-    constants = output.numel(), *dtypes, input.shape[-2] * input.shape[-1], scale.numel(), bias.numel()
-    adapter.run(adapter.shader("value_scale_2d", words(output), (input, output, scale, bias), constants))
+def by_shader(adapter: Adapter, input: Tensor, scale: Values, bias: Values, inverse: bool, output: Tensor) -> Tensor:
+    scales, biases = beside(input, scale).contiguous(), beside(input, bias).contiguous()
+    step = adapter.shader(
+        "value_scale_2d",
+        words(output),
+        input=input,
+        output=output,
+        scales=scales,
+        biases=biases,
+        count=output.numel(),
+        input_dtype=SHADER_DTYPES[input.dtype],
+        output_dtype=SHADER_DTYPES[output.dtype],
+        plane_size=input.shape[-2] * input.shape[-1],
+        scale_count=scales.numel(),
+        bias_count=biases.numel(),
+        inverse=inverse,
+    )
+    adapter.run(step)
     return output
 
 
 @or_through(_cpu.value_scale_2d)
-def value_scale_2d(
-    adapter: Adapter, input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float], inverse: bool
-) -> Tensor:
-    shape = input.shape
-    output = output_like(input, shape, scaled_dtype(input.dtype))
+def value_scale_2d(adapter: Adapter, input: Tensor, scale: Values, bias: Values, inverse: bool) -> Tensor:
+    shape, dtype = input.shape, input.dtype
+    output = output_like(input, shape, scaled_dtype(dtype))
     if 0 in shape:
         return output
     input = input.contiguous()
-    compiled_in = (
-        isinstance(scale, list) and isinstance(bias, list) and len(bias) in (1, 3) and input.is_floating_point()
-    )
-    if compiled_in and (step := adapter.operator(_describe, (input.itemsize, shape, *scale, *bias), input, output)):
+    # In float16 the descriptor stops at the largest finite value, where the CPU overflows.
+    if (
+        isinstance(scale, list)
+        and isinstance(bias, list)
+        and len(bias) in (1, 3)
+        and dtype is torch.float32
+        and (step := adapter.operator(_describe, (shape, *scale, *bias), [input], [output]))
+    ):
         adapter.run(step)
         return output
-    return by_shader(adapter, input, scale, bias, output)
+    return by_shader(adapter, input, scale, bias, inverse, output)
+
+
+@probes("VALUE_SCALE_2D")
+def _(adapter: Adapter) -> Iterator[Pair]:
+    yield from value_scale_2d.both_ways(adapter, noise((2, 3, 5, 7)), [0.3], [1.0, -2.0, 0.5], False)
+
+
+@probes("value_scale_2d")
+def _(adapter: Adapter) -> Iterator[Pair]:
+    for dtype, inverse in zip(SHADER_DTYPES, (True, False, False), strict=True):
+        yield from value_scale_2d.both_ways(
+            adapter, noise((2, 5, 3, 7), dtype), noise([5]) / 8 + 0.25, noise([1]), inverse
+        )

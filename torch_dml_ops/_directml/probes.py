@@ -1,0 +1,44 @@
+"""A probe runs one shader or descriptor on known values, before an adapter first trusts it."""
+
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Pair = tuple[Tensor, Tensor]  # what the GPU gave, and what is right; both on the CPU
+Probe = TypeVar("Probe", bound=Callable[[Any], Iterable[Pair]])
+
+HALF_AND_SINGLE = torch.float16, torch.float32
+PROBES: dict[str, tuple[Callable[[Any], Iterable[Pair]], bool]] = {}
+
+
+def probes(*kernels: str, exact: bool = False) -> Callable[[Probe], Probe]:
+    """Registers probe(adapter). Its calls must reach these kernels; any others that they reach are checked first."""
+
+    def register(probe: Probe) -> Probe:
+        PROBES.update(dict.fromkeys(kernels, (probe, exact)))
+        return probe
+
+    return register
+
+
+def noise(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
+    """The same values each time, drawn without touching torch's generator."""
+    values = np.random.default_rng(0).uniform(*((0, 256) if dtype is torch.uint8 else (-1, 1)), shape)
+    return torch.from_numpy(values).to(dtype)
+
+
+def passes(kernel: str, adapter: Any) -> bool:
+    """Whether each result is within float32's rounding of the sums, and then one rounding to its dtype."""
+    probe, exact = PROBES[kernel]
+
+    def agree(actual: Tensor, expected: Tensor) -> bool:
+        if expected.is_floating_point():
+            rtol, atol = torch.finfo(expected.dtype).eps, 1e-5
+        else:
+            rtol, atol = 0, int(expected.dtype is torch.uint8)
+        return torch.allclose(actual.double(), expected.double(), *((0, 0) if exact else (rtol, atol)))
+
+    return all(agree(*pair) for pair in probe(adapter))
