@@ -1,6 +1,7 @@
 """RoI pooling, resampling and value scaling for PyTorch. Importing this registers `torch.ops.dml`."""
 
 from . import _onnx  # noqa: F401
+from ._compare import compare
 from ._ops.interpolate import interpolate
 from ._ops.resample import Resample, resample
 from ._ops.roi_pool import RoIPool, roi_pool
@@ -11,6 +12,7 @@ __all__ = [
     "Resample",
     "RoIPool",
     "ValueScale2d",
+    "compare",
     "interpolate",
     "normalize",
     "patch",
