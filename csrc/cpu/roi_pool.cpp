@@ -5,22 +5,22 @@
 // maxima of 2^i x 2^j cells, and a bin of any size takes a few reads.
 #include <float.h>
 
+#include "roi_channels.h"
 #include "roi_pool_plan.h"
-#include "vector.h"
 
 namespace {
+
+using namespace pool;
 
 struct Call {
   Threads threads;
   Dtype dtype;
   Geometry geometry;
-  const void* input;
-  int64_t image_stride, channel_stride, row_stride, column_stride;
+  Features input;
   void* output;
   uint32_t* indices;  // null unless wanted
 };
 
-constexpr int64_t kTableBytes = 16 << 20;
 constexpr uint32_t kNoIndex = -1;
 using Indices = Vec<uint32_t, kLanes>;
 
@@ -101,24 +101,6 @@ template <class C> void pool_piece(const C* table, const Group& group, const Pie
   kernels[min(piece.y.taps, 4) - 1][min(piece.x.taps, 4) - 1](table, group, piece, results);
 }
 
-// From `bins` cells, Pitch apart, to one row of bins per channel.
-template <int64_t Pitch, class From, class To>
-void separate_channels(const From* cells, int64_t bins, int64_t lanes, To* to, int64_t plane) {
-  auto put = [](To* at, auto value) INLINE_LAMBDA {
-    if constexpr (kSame<From, To>) store_raw(at, value);
-    else store<sizeof value / sizeof(From)>(at, value);
-  };
-  int64_t whole = bins < 8 ? 0 : lanes / 8 * 8;
-  for (int64_t lane = 0; lane < whole; lane += 8)
-    for (int64_t next = 0; next < bins; next += 8) {
-      int64_t bin = min(next, bins - 8);
-      transpose([&](int i, int j) INLINE_LAMBDA { return load_raw<4>(cells + (bin + i) * Pitch + lane + j); },
-                [&](int j, auto column) INLINE_LAMBDA { put(to + (lane + j) * plane + bin, column); });
-    }
-  for (int64_t lane = whole; lane < lanes; ++lane)
-    for (int64_t bin = 0; bin < bins; ++bin) put(to + lane * plane + bin, load_raw<1>(cells + bin * Pitch + lane));
-}
-
 // One group of pieces, for one block of channels.
 template <class T, bool Indexed> struct Job {
   using R = Real<T>;
@@ -126,9 +108,9 @@ template <class T, bool Indexed> struct Job {
 
   const Call& call;
   const Group& group;
-  int64_t channel, lanes;
-  bool streamed;
+  int64_t channel;
   C *results, *stage;
+  Planes<T> planes = call.input.planes<T>(group.pieces->image, channel, call.geometry.channels);
 
   // `table` has room for a second table at `second`.
   void pool(C* table, C* second) const {
@@ -170,42 +152,15 @@ template <class T, bool Indexed> struct Job {
 
  private:
   void load_cells(int64_t y, int64_t x, int64_t count, C* cells) const {
-    const int64_t channel_stride = call.channel_stride, column_stride = call.column_stride, lanes = this->lanes;
-    const T* from = (const T*)call.input + group.pieces->image * call.image_stride + channel * channel_stride +
-                    y * call.row_stride + x * column_stride;
     const uint32_t first_index = y * call.geometry.width + x;
     // As in torchvision, only a value above -FLT_MAX can win: never NaN.
-    auto put = [=]<int N>(int64_t i, int64_t lane, Vec<R, N> value) INLINE_LAMBDA {
+    planes.interleave(y, x, count, [=]<int N>(int64_t i, int64_t lane, Vec<R, N> value) INLINE_LAMBDA {
       auto floor = splat<N>(R(-FLT_MAX));
       store_raw((R*)&cells[i].value + lane, max(value, floor));
       if constexpr (Indexed)
         store_raw((uint32_t*)&cells[i].index + lane,
                   uint32_t(first_index + i) | ~__builtin_convertvector(value > floor, Vec<uint32_t, N>));
-    };
-    if (channel_stride == 1 && lanes == kLanes) {
-      for (int64_t i = 0; i < count; ++i) put.template operator()<kLanes>(i, 0, load<kLanes>(from + i * column_stride));
-    } else if (column_stride == 1 && count >= 8) {
-      for (int64_t lane = 0; lane < kLanes; lane += 8) {
-        const T* rows[8];  // spare lanes repeat the last channel
-        for (int i = 0; i < 8; ++i) rows[i] = from + min(lane + i, lanes - 1) * channel_stride;
-        for (int64_t next = 0; next < count; next += 8) {
-          int64_t at = min(next, count - 8);
-          // Sixteen short runs a plane apart are more than the hardware's prefetcher follows.
-          if (next % 16 == 0)
-            for (const T* row : rows) __builtin_prefetch((const void*)(uintptr_t(row + at) + 256));
-          transpose([&](int i, int j) INLINE_LAMBDA { return load<4>(rows[i] + at + j); },
-                    [&](int j, auto column) INLINE_LAMBDA { put.template operator()<8>(at + j, lane, column); });
-        }
-      }
-    } else {
-      for (int64_t i = 0; i < count; ++i) {
-        Vec<R, kLanes> value;
-#pragma GCC unroll 16
-        for (int64_t lane = 0; lane < kLanes; ++lane)
-          value[lane] = load<1>(from + min(lane, lanes - 1) * channel_stride + i * column_stride)[0];
-        put.template operator()<kLanes>(i, 0, value);
-      }
-    }
+    });
   }
 
   void write(const Piece& piece) const {
@@ -213,20 +168,12 @@ template <class T, bool Indexed> struct Job {
     int64_t plane = g.pooled_height * g.pooled_width, bins = piece.y.count * g.pooled_width;
     int64_t offset = (piece.box * g.channels + channel) * plane + piece.first_row * g.pooled_width;
     auto write_field = [&]<class From, class To>(const From* cells, To* to) {
-      bool staged = streamed && bins == plane;
-      separate_channels<sizeof(C) / sizeof(From)>(cells, bins, lanes, staged ? (To*)stage : to, plane);
-      if (staged) stream_copy(to, stage, lanes * plane * sizeof(To));
+      write_bins<sizeof(C) / sizeof(From)>(cells, bins, planes.lanes, to, plane, stage);
     };
     write_field((const R*)&results->value, (T*)call.output + offset);
     if constexpr (Indexed) write_field((const uint32_t*)&results->index, call.indices + offset);
   }
 };
-
-// Threads write all over the output, so they would race to fault in, and each clear, the same pages.
-void fault_in(Threads threads, void* memory, int64_t bytes) {
-  prefer_huge_pages(memory, bytes);
-  threads.each(bytes / kHugePage, [=](int64_t page, int64_t) { ((volatile char*)memory)[page * kHugePage] = 0; });
-}
 
 template <class T, bool Indexed> int64_t roi_pool(const Call& call) {
   using C = typename Job<T, Indexed>::C;
@@ -237,27 +184,24 @@ template <class T, bool Indexed> int64_t roi_pool(const Call& call) {
       call.threads.for_work(g.boxes * g.channels * max(g.pooled_height * g.pooled_width, g.height * g.width / 256));
   fault_in(threads, call.output, outputs * sizeof(T));
   if (Indexed) fault_in(threads, call.indices, outputs * sizeof(uint32_t));
+  bool streamed = outputs * int64_t(sizeof(T)) >= kStreamedOutput;
 
-  Plan plan(g, threads.count, kTableBytes / sizeof(C));
-  for (int64_t first = 0; first < plan.piece_count(); first += plan.pieces_per_round()) {
-    if (!plan.make<Real<T>>(first, min(plan.pieces_per_round(), plan.piece_count() - first))) return kOutOfMemory;
-    int64_t bins = plan.rows_per_piece * g.pooled_width, jobs = blocks * plan.group_count;
+  Cut cut(g, threads.count, blocks);
+  Plan plan(g, cut, kTableBytes / sizeof(C));
+  for (int64_t first = 0; first < cut.piece_count; first += plan.pieces_per_round()) {
+    if (!plan.make<Real<T>>(first, min(plan.pieces_per_round(), cut.piece_count - first))) return kOutOfMemory;
+    int64_t bins = cut.rows_per_piece * g.pooled_width, jobs = blocks * plan.groups.count();
     int64_t cells = 2 * bins + plan.table_cells * (1 + plan.has_second_table);
     Scratch<C> scratch;
     if (!scratch.allocate(min(threads.count, jobs), cells)) return kOutOfMemory;
     threads.each(jobs, [&](int64_t index, int64_t thread) {
-      int64_t channel = index / plan.group_count * kLanes;
+      int64_t channel = index / plan.groups.count() * kLanes;
       C *results = scratch.of(thread), *table = results + 2 * bins;
-      Job<T, Indexed> job{call,
-                          plan.groups[index % plan.group_count],
-                          channel,
-                          min(kLanes, g.channels - channel),
-                          outputs * int64_t(sizeof(T)) >= kStreamedBytes,
-                          results,
-                          results + bins};
-      if (plan.has_table(job.group)) job.pool(table, table + plan.table_cells);
+      Job<T, Indexed> job{call, plan.groups[index % plan.groups.count()], channel, results,
+                          streamed ? results + bins : nullptr};
+      if (job.group.has_table) job.pool(table, table + plan.table_cells);
       else job.pool_without_table(table);
-      finish_streaming();
+      if (streamed) finish_streaming();
     });
   }
   return kOk;

@@ -1,6 +1,6 @@
 // Adds each gradient to the cell that its index names. A thread owns whole planes and takes the
 // boxes in order, so the sums need no atomics and are torchvision's, bit for bit.
-#include "roi_pool_plan.h"
+#include "roi_boxes.h"
 #include "vector.h"
 
 namespace {
@@ -39,6 +39,8 @@ template <class T> int64_t roi_pool_backward(const Call& call) {
   int64_t block = clamp<int64_t>(
       min<int64_t>(ceil_div(kBlockBytes, plane * sizeof(R)), g.images * g.channels / threads.count), 1, 16);
   int64_t blocks = ceil_div(g.channels, block);
+  Order order;
+  if (!order_by_image<R>(g, order)) return kOutOfMemory;
   Scratch<R> scratch;
   if (!kSame<T, R> && !scratch.allocate(min(threads.count, g.images * blocks), block * plane)) return kOutOfMemory;
   prefer_huge_pages(call.output, size * sizeof(T));
@@ -48,11 +50,12 @@ template <class T> int64_t roi_pool_backward(const Call& call) {
     T* output = (T*)call.output + (image * g.channels + channel) * plane;
     R* sums = kSame<T, R> ? (R*)output : scratch.of(thread);
     memset(sums, 0, planes * plane * sizeof(R));
-    for (int64_t box = 0; box < g.boxes; ++box) {
-      if (int64_t(rois[5 * box]) != image) continue;
+    for (int64_t place = order.count_below(image); place < g.boxes && int64_t(order[place].key) == image; ++place) {
+      int64_t box = order[place].index;
       const T* grad = (const T*)call.grad + (box * g.channels + channel) * bins;
       const uint32_t* indices = call.indices + (box * g.channels + channel) * bins;
-      int64_t ahead = box + 2 < g.boxes ? 2 * g.channels * bins : 0;  // too far for the hardware to guess
+      // Too far for the hardware to guess.
+      int64_t ahead = (order[min(place + 2, g.boxes - 1)].index - box) * g.channels * bins;
       for (int64_t c = 0, step; c < planes; c += step) {
         step = planes - c >= 4 ? 4 : 1;
         for (int64_t i = c * bins; i < (c + step) * bins; i += 16)

@@ -13,7 +13,7 @@
 #define INLINE inline __attribute__((always_inline))
 #define INLINE_LAMBDA __attribute__((always_inline))
 
-// What an entry point returns. A positive value is a bad box's row, plus one.
+// What an entry point returns. From a roi kernel, a positive value is a bad box's row, plus one.
 enum : int64_t { kOk = 0, kOutOfMemory = -1 };
 
 template <class T> INLINE T min(T a, T b) { return a < b ? a : b; }
@@ -53,6 +53,31 @@ template <class T> class Array {
   static constexpr uintptr_t kAlignment = 128;
   void* block_ = nullptr;
   T* items_ = nullptr;
+};
+
+// An array that grows at its end.
+template <class T> class List {
+ public:
+  int64_t count = 0;
+
+  List() = default;
+  List(const List&) = delete;
+  ~List() { free(items_); }
+
+  // Makes room for `more` past the count. The items may move.
+  [[nodiscard]] bool reserve(int64_t more) {
+    if (count + more <= room_) return true;
+    int64_t room = max<int64_t>(2 * count + more, 256);
+    T* items = (T*)realloc(items_, room * sizeof(T));
+    if (items) items_ = items, room_ = room;
+    return items;
+  }
+  int64_t bytes() const { return count * sizeof(T); }
+  operator T*() const { return items_; }
+
+ private:
+  T* items_ = nullptr;
+  int64_t room_ = 0;
 };
 
 // An array for each thread. They lie pages apart, or one core's prefetcher would take the lines that the next writes.
@@ -112,7 +137,8 @@ struct Threads {
       const char* source;
     } location{{0, 2}, ";unknown;unknown;0;0;;"};  // ident_t
     using KmpcForkCall = void(void*, int32_t, void (*)(int32_t*, int32_t*, void*), ...);
-    ((KmpcForkCall*)fork)(&location, 1, [](int32_t*, int32_t*, void* data) { (*(Work*)data)(); }, &work);
+    ((KmpcForkCall*)fork)(
+        &location, 1, [](int32_t*, int32_t*, void* data) { (*(Work*)data)(); }, &work);
 #endif
   }
 };

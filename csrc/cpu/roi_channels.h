@@ -1,0 +1,90 @@
+// Between planes of one channel, and cells that hold several channels side by side.
+#pragma once
+
+#include "vector.h"
+
+constexpr int64_t kLanes = 16;  // channels in a cell
+
+// Up to kLanes channels of one image.
+template <class T> struct Planes {
+  const T* first;
+  int64_t lanes, channel_stride, row_stride, column_stride;
+
+  // Spare lanes repeat the last channel.
+  INLINE Vec<Real<T>, kLanes> cell(int64_t y, int64_t x) const {
+    const T* from = first + y * row_stride + x * column_stride;
+    if (channel_stride == 1 && lanes == kLanes) return load<kLanes>(from);
+    Vec<Real<T>, kLanes> value;
+#pragma GCC unroll 16
+    for (int64_t lane = 0; lane < kLanes; ++lane)
+      value[lane] = load<1>(from + min(lane, lanes - 1) * channel_stride)[0];
+    return value;
+  }
+
+  // Reads `count` cells along a row. put<N>(i, lane, value) receives N lanes of the i-th, perhaps twice.
+  INLINE void interleave(int64_t y, int64_t x, int64_t count, auto put) const {
+    if (column_stride != 1 || count < 8) {
+      const Planes planes = *this;  // which no store can change
+      for (int64_t i = 0; i < count; ++i) put.template operator()<kLanes>(i, 0, planes.cell(y, x + i));
+      return;
+    }
+    for (int64_t lane = 0; lane < kLanes; lane += 8) {
+      const T* rows[8];
+      for (int i = 0; i < 8; ++i) rows[i] = first + min(lane + i, lanes - 1) * channel_stride + y * row_stride + x;
+      for (int64_t next = 0; next < count; next += 8) {
+        int64_t at = min(next, count - 8);
+        // Sixteen short runs a plane apart are more than the hardware's prefetcher follows.
+        if (next % 16 == 0)
+          for (const T* row : rows) __builtin_prefetch((const void*)(uintptr_t(row + at) + 256));
+        transpose([&](int i, int j) INLINE_LAMBDA { return load<4>(rows[i] + at + j); },
+                  [&](int j, auto column) INLINE_LAMBDA { put.template operator()<8>(at + j, lane, column); });
+      }
+    }
+  }
+};
+
+// The input, [images, channels, height, width].
+struct Features {
+  const void* data;
+  int64_t image_stride, channel_stride, row_stride, column_stride;
+
+  template <class T> Planes<T> planes(int64_t image, int64_t first_channel, int64_t channels) const {
+    return {(const T*)data + image * image_stride + first_channel * channel_stride,
+            min(kLanes, channels - first_channel), channel_stride, row_stride, column_stride};
+  }
+};
+
+// From `count` cells, Pitch apart, to a run in each of `lanes` planes.
+template <int64_t Pitch, class From, class To>
+void separate_channels(const From* cells, int64_t count, int64_t lanes, To* to, int64_t plane) {
+  if constexpr (Pitch == 1) return convert(cells, to, count);
+  auto put = [](To* at, auto value) INLINE_LAMBDA {
+    if constexpr (kSame<From, To>) store_raw(at, value);
+    else store<sizeof value / sizeof(From)>(at, value);
+  };
+  int64_t whole = count < 8 ? 0 : lanes / 8 * 8;
+  for (int64_t lane = 0; lane < whole; lane += 8)
+    for (int64_t next = 0; next < count; next += 8) {
+      int64_t at = min(next, count - 8);
+      transpose([&](int i, int j) INLINE_LAMBDA { return load_raw<4>(cells + (at + i) * Pitch + lane + j); },
+                [&](int j, auto column) INLINE_LAMBDA { put(to + (lane + j) * plane + at, column); });
+    }
+  for (int64_t lane = whole; lane < lanes; ++lane)
+    for (int64_t at = 0; at < count; ++at) put(to + lane * plane + at, load_raw<1>(cells + at * Pitch + lane));
+}
+
+constexpr int64_t kStreamedOutput = 8 << 20;  // bytes: a larger one would not stay in the cache
+
+// The same for the bins of a box. With a `stage` of the cells' size, whole planes bypass the cache.
+template <int64_t Pitch, class From, class To>
+void write_bins(const From* cells, int64_t count, int64_t lanes, To* to, int64_t plane, void* stage) {
+  bool staged = stage && count == plane;
+  separate_channels<Pitch>(cells, count, lanes, staged ? (To*)stage : to, plane);
+  if (staged) stream_copy(to, stage, lanes * plane * sizeof(To));
+}
+
+// Threads write all over the output, so they would race to fault in, and each clear, the same pages.
+inline void fault_in(Threads threads, void* memory, int64_t bytes) {
+  prefer_huge_pages(memory, bytes);
+  threads.each(bytes / kHugePage, [=](int64_t page, int64_t) { ((volatile char*)memory)[page * kHugePage] = 0; });
+}
