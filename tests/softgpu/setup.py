@@ -17,6 +17,7 @@ HERE = Path(__file__).resolve().parent
 # Debian stable's vkd3d predates DXIL, and bookworm's headers lack DirectML.h.
 PACKAGES = ["libvkd3d1", "libvkd3d-shader1", "libvkd3d-headers", "vkd3d-compiler", "directx-headers-dev/trixie"]
 VULKAN = ["mesa-lavapipe", "libvulkan-loader"]
+TOOLS = {"hlsl": "vkd3d-compiler -x hlsl -b dxbc-tpf -p cs_5_0", "dxbc": "vkd3d-dxbc"}
 OLDEST_GLIBC = 36  # 2.36, Debian 12's
 
 
@@ -91,17 +92,16 @@ def fetch(root: Path) -> None:
     unpack_debian(root)
     run("micromamba", "create", "-y", "-p", root / "vulkan", "-c", "conda-forge", *VULKAN)
     libraries = list((root / "usr/lib/x86_64-linux-gnu").glob("libvkd3d*.so.1"))
-    for binary in [*libraries, root / "usr/bin/vkd3d-compiler"]:
+    for binary in [*libraries, *(root / "usr/bin").glob("vkd3d-*")]:
         relax_glibc(binary)
     for library in [*libraries, root / "vulkan/lib/libvulkan.so.1"]:
         (lib / library.name).unlink(missing_ok=True)
         (lib / library.name).symlink_to(library)
-    compiler = root / "hlsl"
-    compiler.write_text(
-        f'#!/bin/sh\nLD_LIBRARY_PATH="{lib}" LD_PRELOAD=libcompat.so '
-        f'exec "{root}/usr/bin/vkd3d-compiler" -x hlsl -b dxbc-tpf -p cs_5_0 "$@"\n'
-    )
-    compiler.chmod(0o755)
+    for name, command in TOOLS.items():
+        (root / name).write_text(
+            f'#!/bin/sh\nLD_LIBRARY_PATH="{lib}" LD_PRELOAD=libcompat.so exec "{root}/usr/bin/"{command} "$@"\n'
+        )
+        (root / name).chmod(0o755)
 
 
 def once(step: Callable[[Path], None], root: Path, sources: list[Path]) -> None:
