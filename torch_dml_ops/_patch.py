@@ -1,16 +1,24 @@
-"""Overrides torchvision's and torch-directml's kernels in the dispatcher, where all callers meet them."""
+"""Overrides torchvision's and torch-directml's kernels in the dispatcher, where all callers meet them.
+
+torch crashes if a kernel is removed while another thread calls it. So ours are registered once and for good, and
+hand each call on to the original while no patch is in force.
+"""
 
 import importlib
 import threading
 import warnings
+from collections.abc import Callable
+from functools import cache
+from typing import Any
 
 import torch
+from torch._C import DispatchKey, DispatchKeySet
 
-from . import _mends, _torchvision
+from . import _torchvision
+from ._originals import library, overload
 
 _lock = threading.Lock()
 _handles: set["_Handle"] = set()
-_libraries: list[torch.library.Library] = []
 
 
 def _imports(module: str) -> bool:
@@ -21,18 +29,36 @@ def _imports(module: str) -> bool:
     return True
 
 
-def _override() -> None:
+def _divert_on_the_cpu(op: torch._ops.OpOverload, kernel: Callable[..., Any]) -> None:
+    """On BackendSelect, the last key before the backends' own, so that their kernels stay within reach."""
+    backends = torch._C._dispatch_keyset_full_after(DispatchKey.BackendSelect)
+
+    def choose(keys: DispatchKeySet, *args: Any) -> Any:
+        keys &= backends
+        if _handles and keys.highestPriorityTypeId() == DispatchKey.CPU:
+            return kernel(*args)
+        return op.redispatch(keys, *args)
+
+    library(op.namespace).impl(op, choose, "BackendSelect", with_keyset=True)
+
+
+@cache
+def _register() -> Callable[[bool], None]:
+    """Returns the switch of DirectML's kernels."""
     # Imported now, because on a later import they would register their kernels over ours.
-    has_torchvision, on_directml = _imports("torchvision"), _imports("torch_directml")
-    if has_torchvision:
-        _libraries.append(vision := torch.library.Library("torchvision", "IMPL"))
-        for key in ("CPU", "PrivateUse1") if on_directml else ("CPU",):
-            for name, kernel in _torchvision.KERNELS.items():
-                vision.impl(name, kernel, key)
-    if on_directml:
-        _libraries.append(aten := torch.library.Library("aten", "IMPL"))
-        for name, kernel in _mends.kernels().items():
-            aten.impl(name, kernel, "PrivateUse1")
+    vision = _torchvision.KERNELS if _imports("torchvision") else {}
+    for name, kernel in vision.items():
+        _divert_on_the_cpu(overload(name), kernel)
+    if not _imports("torch_directml"):
+        return lambda on: None
+
+    from . import _mends
+
+    if refusal := _mends.why_not():
+        return lambda on: warnings.warn(f"patch() leaves DirectML as it is: {refusal}", stacklevel=3) if on else None
+    for name, kernel in (_mends.kernels() | vision).items():
+        _mends.register(name, kernel)
+    return _mends.switch
 
 
 class _Handle:
@@ -40,8 +66,7 @@ class _Handle:
         """Withdraw this call of patch(). The original kernels return when every call is withdrawn."""
         with _lock:
             _handles.discard(self)
-            while _libraries and not _handles:
-                _libraries.pop()._destroy()
+            _register()(bool(_handles))
 
     def __enter__(self) -> "_Handle":
         return self
@@ -51,13 +76,11 @@ class _Handle:
 
 
 def patch() -> _Handle:
-    """Send torchvision's roi_pool, and on DirectML torch's nearest and linear resizes, to this package's kernels.
+    """Send torchvision's roi_pool, roi_align and nms to this package's kernels, and mend torch-directml's faults.
 
-    Returns a handle with `undo()`, which is also a context manager.
+    It holds on every thread. Returns a handle with `undo()`, which is also a context manager.
     """
-    with _lock, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        if not _handles:
-            _override()
+    with _lock:
+        _register()(True)
         _handles.add(handle := _Handle())
     return handle
