@@ -5,16 +5,25 @@ import sys
 import textwrap
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import strategies as st
 
 import torch_dml_ops as dml
+from torch_dml_ops._samples import samples
 
 ROOT = Path(__file__).resolve().parent.parent
 ops = torch.ops.dml
 seeds = st.integers(0, 2**31)
 LAYOUTS = ["contiguous", "channels_last", "transposed", "sliced", "expanded"]
 layouts = st.sampled_from(LAYOUTS)
+SAMPLES = samples()
+OPERATORS = {name[5:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("dml::")}
+DIFFERENTIABLE = [sample for sample in SAMPLES if sample.op is not ops.nms.default]
+
+
+def for_each(samples):
+    return pytest.mark.parametrize("sample", samples, ids=lambda sample: sample.name)
 
 
 def is_directml(device):
@@ -75,7 +84,7 @@ def run_python(*args, code=None, **options):
 
 
 class Detector(torch.nn.Module):
-    """Every public function and module, once."""
+    """Every public function and module of 0.1.0, once. Stored files name this class."""
 
     def __init__(self):
         super().__init__()

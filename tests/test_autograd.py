@@ -1,49 +1,69 @@
 """First and second derivatives, forward mode, and autocast."""
 
+import itertools
+
 import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support import assert_equal, ops
+from support import DIFFERENTIABLE, assert_equal, for_each, ops
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.func import jacfwd, jacrev
 
 import torch_dml_ops as dml
 
 ROIS = torch.tensor([[0, 0, 0, 4, 3], [1, 1, 1, 9, 9], [0, 1, 0, 2, 2.0]])
-CALLS = {
-    "roi_pool": (lambda x: ops.roi_pool(x, ROIS.to(x.device), 1.0, 2, 3), []),
-    "roi_pool_with_indices": (lambda x: ops.roi_pool_with_indices(x, ROIS.to(x.device), 1.0, 2, 3)[0], []),
-    "value_scale_2d": (lambda x: ops.value_scale_2d(x, 0.3, [1, 2, 3]), []),
-    "value_scale_2d_tensor": (ops.value_scale_2d_tensor, [(3,), (3, 1, 1)]),
-    "value_scale_2d_shared": (ops.value_scale_2d_tensor, [(), (1,)]),
-    "normalize": (dml.normalize, [(3,), (3,)]),
-    "resample_scales": (lambda x: ops.resample(x, [1.5, 0.7]), []),
-    "resample_both": (lambda x: ops.resample(x, [0.7, 2, 1.3], "linear", [2, 9, 5]), []),
-    **{
-        f"resample_{mode}_{rule}": (lambda x, mode=mode, rule=rule: ops.resample(x, None, mode, [6, 3], rule), [])
-        for mode in ("nearest", "linear")
-        for rule in ("half_pixel", "asymmetric", "align_corners")
-    },
-}
 
 
-def inputs(shapes, dtype):
-    return [torch.randn(2, 3, 4, 5, dtype=dtype), *(torch.rand(shape, dtype=dtype) + 0.5 for shape in shapes)]
+def as_function(sample, dtype):
+    """The sample as a function of all that has a derivative, and those arguments."""
+    if sample.op in (ops.value_scale_2d_tensor.default, ops._normalize.default):
+        return sample.op, [each.to(dtype, copy=True) for each in (sample.input, *sample.rest)]
+    return sample, [sample.input.to(dtype, copy=True)]
 
 
-@pytest.mark.parametrize("name", CALLS)
-def test_gradcheck(name):
-    call, shapes = CALLS[name]
-    leaves = [each.requires_grad_() for each in inputs(shapes, torch.float64)]
+@for_each(DIFFERENTIABLE)
+def test_gradcheck(sample):
+    call, values = as_function(sample, torch.float64)
+    leaves = [(each + torch.rand_like(each) / 99).requires_grad_() for each in values]  # without ties
+    assert gradcheck(call, leaves, check_forward_ad=True, check_batched_grad=True)
+    assert gradgradcheck(call, leaves, check_fwd_over_rev=True, fast_mode=True)
+
+
+@pytest.mark.parametrize("shapes", [[(3,), (3, 1, 1)], [(), (1,)], [(1, 3, 1, 1), (3,)]])
+@pytest.mark.parametrize("call", [dml.value_scale_2d, dml.normalize])
+def test_gradcheck_of_per_channel_forms(call, shapes):
+    leaves = [(torch.rand(shape, dtype=torch.float64) + 0.5).requires_grad_() for shape in [(2, 3, 2, 2), *shapes]]
     assert gradcheck(call, leaves, check_forward_ad=True, check_batched_grad=True)
     assert gradgradcheck(call, leaves, check_fwd_over_rev=True)
 
 
-@pytest.mark.parametrize("name", CALLS)
+@for_each(DIFFERENTIABLE)
+def test_second_derivatives_in_all_four_orders(sample):
+    call, values = as_function(sample, torch.float64)
+
+    def f(s):
+        return call(*(each * s ** (2 + i) + 0.1 * s for i, each in enumerate(values))).sin().sum()
+
+    s, step = torch.tensor(1.1, dtype=torch.float64), 1e-4
+    expected = (f(s + step) - 2 * f(s) + f(s - step)) / step**2
+    for outer, inner in itertools.product((jacfwd, jacrev), repeat=2):
+        torch.testing.assert_close(outer(inner(f))(s), expected, rtol=1e-4, atol=1e-4)
+
+
+def test_nested_forward_mode():
+    def cube(s):
+        return dml.value_scale_2d((s * s).view(1, 1, 1), s).sum()
+
+    assert jacfwd(jacfwd(cube))(torch.tensor(2.0)) == 12
+    assert jacfwd(jacfwd(jacfwd(cube)))(torch.tensor(2.0)) == 6
+
+
+@for_each(DIFFERENTIABLE)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
-def test_two_derivatives_match_the_cpus(directml, name, dtype):
-    call, shapes = CALLS[name]
+def test_two_derivatives_match_the_cpus(directml, sample, dtype):
+    call, values = as_function(sample, dtype)
 
     def derivatives(leaves):
         output = call(*leaves)
@@ -52,7 +72,6 @@ def test_two_derivatives_match_the_cpus(directml, name, dtype):
         (second,) = torch.autograd.grad(first, grad, [leaf.detach() for leaf in leaves])
         return [each.detach().cpu() for each in (*first, second)]
 
-    values = inputs(shapes, dtype)
     tolerance = 1e-4 if dtype == torch.float32 else 2e-2
     torch.testing.assert_close(
         derivatives([each.to(directml).requires_grad_() for each in values]),
@@ -60,6 +79,23 @@ def test_two_derivatives_match_the_cpus(directml, name, dtype):
         rtol=tolerance,
         atol=tolerance,
     )
+
+
+@pytest.mark.parametrize(
+    ("call", "needs", "kept"),
+    [
+        (dml.value_scale_2d, [0], [1]),
+        (dml.value_scale_2d, [1], [0]),
+        (dml.value_scale_2d, [2], []),
+        (dml.normalize, [0, 1], [2]),
+    ],
+)
+def test_only_what_the_backward_reads_is_kept(call, needs, kept):
+    args = [torch.rand(shape).add(1).requires_grad_(i in needs) for i, shape in enumerate([(3, 2, 2), (3,), (3,)])]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.data_ptr()), lambda _: None):
+        call(*args)
+    assert saved == [args[i].data_ptr() for i in kept]
 
 
 def test_tangent_without_grad_mode():
@@ -71,7 +107,7 @@ def test_tangent_without_grad_mode():
 
 def test_boxes_get_no_gradient():
     x, rois = torch.randn(2, 3, 4, 5, requires_grad=True), ROIS.clone().requires_grad_()
-    dml.roi_pool(x, rois, 2).sum().backward()
+    (dml.roi_pool(x, rois, 2) + dml.roi_align(x, rois, 2)).sum().backward()
     assert rois.grad is None
 
 
@@ -99,6 +135,10 @@ COUNTERPARTS = [
     ),
     (lambda x, _: dml.interpolate(x, 7, mode="bilinear"), lambda x, _: F.interpolate(x, 7, mode="bilinear")),
     (lambda x, _: dml.value_scale_2d(x, 2, 0), lambda x, _: x * 2),
+    (
+        lambda x, rois: dml.roi_align(x, rois, 2),
+        lambda x, rois: torchvision.ops.roi_align(x, rois, 2),
+    ),
 ]
 
 
@@ -115,7 +155,7 @@ def test_cuda_autocast():
     try:
         with FakeTensorMode():
             x, rois = torch.empty(2, 3, 4, 5, dtype=torch.float16, device="cuda"), torch.empty(3, 5, device="cuda")
-            assert [ours(x, rois).dtype for ours, _ in COUNTERPARTS] == [torch.float16, torch.float32, torch.float16]
+            assert [ours(x, rois).dtype.itemsize for ours, _ in COUNTERPARTS] == [2, 4, 2, 2]
     finally:
         torch.set_autocast_enabled("cuda", False)
     assert torch._C._dispatch_has_kernel_for_dispatch_key("aten::upsample_bilinear2d", "AutocastCUDA")

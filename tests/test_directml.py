@@ -7,11 +7,12 @@ import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import psutil
 import pytest
 import torch
-from support import assert_equal, detector_inputs, ops, run_python
+from support import DIFFERENTIABLE, assert_equal, detector_inputs, for_each, ops, run_python
 
 import torch_dml_ops as dml
 from torch_dml_ops._directml import adapter, bridge, com, route
@@ -22,6 +23,7 @@ from torch_dml_ops._directml.probes import PROBES
 CALLS = {
     "roi_pool": lambda x, rois: dml.roi_pool(x, rois, 3, 0.5),
     "roi_pool list": lambda x, rois: dml.roi_pool(x, [rois[:, 1:]], 3, 0.5),
+    "roi_align": lambda x, rois: dml.roi_align(x, rois, 3, 0.5),
     "linear": lambda x, _: dml.resample(x, [2, 1.5], "linear"),
     "align_corners": lambda x, _: dml.interpolate(x, 17, mode="bilinear", align_corners=True),
     "nearest": lambda x, _: dml.interpolate(x, scale_factor=2),
@@ -107,6 +109,21 @@ def test_nothing_leaves_the_gpu(inputs, counters, name, dtype):
         assert forward["dispatches"] == 1
 
 
+@for_each(DIFFERENTIABLE)
+def test_no_sample_leaves_the_gpu(directml, counters, sample):
+    on_device = replace(sample, rest=[arg.to(directml) if torch.is_tensor(arg) else arg for arg in sample.rest])
+    leaf = sample.input.to(directml).requires_grad_()
+    grad = on_device(leaf).detach()
+    cost = counters(lambda: torch.autograd.grad(on_device(leaf), leaf, grad))
+    assert (cost["uploaded"], cost["read_back"]) == (0, 0)
+
+
+def test_nms_reads_back_20_bytes_a_box(directml, counters, no_warnings):
+    boxes, scores = torch.rand(1000, 4).to(directml), torch.rand(1000).to(directml)
+    cost = counters(lambda: dml.nms(boxes, scores, 1.0))
+    assert (cost["uploaded"], cost["read_back"]) == (8000, 20_000)
+
+
 def test_learnable_scales_stay_on_the_gpu(inputs, counters, directml):
     module = dml.ValueScale2d(2, [1, 2, 3], learnable=True).to(directml)
     cost = counters(lambda: module(inputs[0]).sum().backward())
@@ -138,7 +155,7 @@ def test_the_cpu_route_warns_once_and_is_right(inputs, new_adapter, monkeypatch,
     sabotage(monkeypatch)
     with pytest.warns(RuntimeWarning, match=reason) as caught:
         assert_all_calls_work(inputs)
-    assert len(caught) == 3
+    assert len(caught) == 4
     with pytest.warns(RuntimeWarning, match="roi_pool_backward"):
         CALLS["roi_pool"](inputs[0].requires_grad_(), inputs[1]).sum().backward()
     assert inputs[0].grad.device == inputs[0].device
@@ -155,6 +172,7 @@ def test_the_cpu_route_warns_once_and_is_right(inputs, new_adapter, monkeypatch,
             torch.float32,
             lambda x: ops._resample_backward(x, None, "nearest", [1, 1], "half_pixel"),
         ),
+        (r"2\^22 cells", (1, 1, 2049, 2048), torch.float32, lambda x: dml.roi_align(x, torch.ones(1, 5) - 1, 1)),
         ("2 GiB", (1, 1, 64, 64), torch.float32, lambda x: dml.value_scale_2d(x, 2, 1)),
     ],
 )
@@ -218,6 +236,7 @@ def test_a_tensor_is_held_until_the_gpu_is_done_and_no_longer(inputs):
     assert settles_at(1)
 
 
+@pytest.mark.slow
 def test_the_carrier_survives_many_other_kernels(inputs, directml):
     assert_all_calls_work(inputs)
     for size in range(2, 2500):
@@ -225,6 +244,7 @@ def test_the_carrier_survives_many_other_kernels(inputs, directml):
     assert_all_calls_work(inputs)
 
 
+@pytest.mark.slow
 def test_threads_share_a_device(directml):
     def work(seed):
         host = torch.rand(1, 3, 8 + seed, 9)
@@ -262,6 +282,7 @@ def test_a_failure_in_mid_dispatch_is_raised_and_leaves_no_trace(inputs, directm
     assert_all_calls_work(inputs)
 
 
+@pytest.mark.slow
 def test_ctrl_c_in_mid_dispatch(inputs, directml, request):
     gc.disable()  # a finalizer would swallow the interrupt
     request.addfinalizer(gc.enable)
@@ -291,6 +312,7 @@ def test_ctrl_c_in_mid_dispatch(inputs, directml, request):
 
 
 @pytest.mark.parametrize("imports", ["torch_dml_ops, torch_directml", "torch_directml, torch_dml_ops"])
+@pytest.mark.slow
 def test_any_import_order_and_a_quiet_exit_with_work_queued(directml, imports):
     done = run_python(
         code=f"""
@@ -304,6 +326,7 @@ def test_any_import_order_and_a_quiet_exit_with_work_queued(directml, imports):
     assert (done.returncode, done.stdout.strip(), noise) == (0, "36864.0", [])
 
 
+@pytest.mark.slow
 def test_memory_stays_flat(directml):
     """Each step has a new box count, size and scale. STEPS=5000 is the long run."""
     steps, sizes = int(os.environ.get("STEPS", 900)), []

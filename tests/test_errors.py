@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import pytest
 import torch
 from support import ops
@@ -68,7 +69,23 @@ CASES = [
     (lambda x: dml.value_scale_2d(x, torch.ones(2)), "scale has 2 values, but input has 3"),
     (lambda x: dml.value_scale_2d(x, torch.ones(1, 3)), r"scale must be \[C\] or \[C, 1, 1\]"),
     (lambda x: dml.normalize(x, 0, [1, 0, 1]), "std cannot hold a zero"),
+    (lambda x: dml.normalize(x, 0, torch.tensor([1, 0, 1])), "std cannot hold a zero"),
+    (lambda x: dml.normalize(x, 0, 1e-60), "std cannot hold a zero"),
     (lambda x: dml.normalize(x, [1, 2], [1, 2, 3]), "mean has 2 value"),
+    (lambda x: dml.normalize(x[:, :2], torch.ones(2, 1, 1, 1), 1), r"mean must be \[C\] or .*not \[2, 1, 1, 1\]"),
+    (lambda x: dml.normalize(x, 0, np.ones((1, 1, 3))), r"std must be \[C\] or .*not \[1, 1, 3\]"),
+    (lambda x: dml.roi_align(x, torch.zeros(2, 4), 7), r"roi_align: rois has shape \[2, 4\]"),
+    (lambda x: dml.roi_align(x, [ROIS], 7), r"roi_align: boxes\[0\] must have shape \[L, 4\]"),
+    (lambda x: dml.roi_align(x.long(), ROIS, 7), "roi_align: input must have one of the dtypes"),
+    (lambda x: dml.roi_align(x, ROIS, (0, 7)), "roi_align: each side of output_size must be 1 to 65536"),
+    (lambda x: dml.roi_align(x, ROIS, 7, math.inf), "roi_align: spatial_scale must be finite"),
+    (lambda x: dml.roi_align(x, ROIS, 7, 1, 10**9), "sampling_ratio may be at most 1024"),
+    (lambda x: ops._roi_align_backward(x, ROIS[:1], 1, 1, 4, 4, 2, True), "rois has 1 rows"),
+    (lambda x: ops._roi_align_backward(x, ROIS, 1, 1, -4, 4, 2, True), "cannot be negative"),
+    (lambda x: dml.nms(x[0, 0], x[0, 0, :, 0], 0.5), r"boxes must be \[N, 4\].*not \[4, 5\] and \[4\]"),
+    (lambda x: dml.nms(x[0, 0].T, x[0, 0, :, 0], 0.5), r"scores \[N\], not \[5, 4\] and \[4\]"),
+    (lambda x: dml.nms(x[0, 0].T.long(), x[0, 0, 0], 0.5), "boxes must have one of the dtypes"),
+    (lambda x: dml.nms(torch.zeros(1).expand(2**25, 4), torch.zeros(1).expand(2**25), 0.5), r"the limit is 2\^24"),
 ]
 
 

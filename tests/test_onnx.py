@@ -15,7 +15,7 @@ EXPORTERS = ["torchscript", *["dynamo"] * hasattr(torch.onnx, "ops")]
 def export(request, tmp_path):
     """export(model, args, dynamic axes of each) gives the node types, and the model run by ONNX Runtime."""
 
-    def exported(model, args, dynamic=None):
+    def exported(model, args, dynamic=None, opset=None):
         names, path = [f"input{i}" for i in range(len(args))], str(tmp_path / "model.onnx")
         dynamic = dynamic or [[]] * len(args)
         if request.param == "dynamo":
@@ -25,7 +25,7 @@ def export(request, tmp_path):
             }
         else:
             options = {"dynamo": False, "dynamic_axes": dict(zip(names, dynamic, strict=True))}
-        torch.onnx.export(model.eval(), args, path, input_names=names, **options)
+        torch.onnx.export(model.eval(), args, path, input_names=names, opset_version=opset, **options)
         nodes = onnx.load(path).graph.node
         assert not any(node.domain for node in nodes)
         session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
@@ -81,3 +81,37 @@ def test_other_dtypes(export, dtype):
     model = Calls(dml.Resample([2, 2], "linear"), dml.Resample([2, 2]), lambda x: dml.value_scale_2d(x, 0.5, 1))
     x = torch.randint(256, (1, 3, 4, 4)).to(dtype)
     torch.testing.assert_close(export(model, (x,))[1](x), list(model(x)))
+
+
+class Head(torch.nn.Module):
+    def __init__(self, ratio, aligned):
+        super().__init__()
+        self.align = dml.RoIAlign((2, 3), 0.5, ratio, aligned)
+
+    def forward(self, images, rois):
+        kept = dml.nms(rois[:, 1:], rois[:, 1], 0.2)
+        return self.align(images, rois[kept]), kept, torch.ones_like(kept).sum()
+
+
+@pytest.mark.parametrize(("ratio", "aligned", "opset"), [(2, False, None), (-1, True, None), (-1, False, 20)])
+def test_roi_align_after_nms(export, ratio, aligned, opset):
+    model = Head(ratio, aligned)
+    types, run = export(model, detector_inputs(), [[], [0]], opset if hasattr(torch.onnx, "ops") else 11 + 5 * aligned)
+    assert types >= {"RoiAlign", "NonMaxSuppression"}
+    for boxes in (1, 5, 40):
+        args = detector_inputs(boxes)
+        torch.testing.assert_close(run(*args), list(model(*args)), rtol=1e-5, atol=1e-5)
+
+
+def test_aligned_names_the_opset_that_it_needs(tmp_path):
+    with pytest.raises(ValueError, match="opset 16 or later, not 13"):
+        torch.onnx.export(Head(2, True), detector_inputs(), str(tmp_path / "a.onnx"), opset_version=13, dynamo=False)
+
+
+@pytest.mark.skipif("dynamo" not in EXPORTERS, reason="this torch cannot export to opset 22")
+def test_opset_22(export):
+    args = detector_inputs()
+    with pytest.raises(Exception, match="no MaxRoiPool in opset 22"):
+        export(dml.RoIPool(2, 0.5), args, opset=22)
+    model = dml.RoIAlign(2, 0.5, 2)
+    torch.testing.assert_close(export(model, args, opset=22)[1](*args), [model(*args)])

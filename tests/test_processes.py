@@ -2,9 +2,11 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
+from importlib import metadata
 from pathlib import Path
 
 import psutil
@@ -14,10 +16,19 @@ from support import ROOT, Detector, assert_equal, detector_inputs, run_python
 
 import torch_dml_ops as dml
 from torch_dml_ops import __main__ as command
-from torch_dml_ops._cpu import core
+from torch_dml_ops import _cpu, _portable
+from torch_dml_ops._cpu import core, threads
+from torch_dml_ops._ops.operator import Operator
 
+
+def operators(base):
+    return [found for each in base.__subclasses__() for found in (each, *operators(each))]
+
+
+# Each operator's tests are in the file that is named as its module is.
+KERNEL_FAMILIES = {each.__module__.split(".")[-1] for each in operators(Operator) if "schema" in vars(each)}
 KERNEL_TESTS = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", "not directml", "-k", "not portable"]
-KERNEL_TESTS += [ROOT / f"tests/test_{name}.py" for name in ("roi_pool", "resample", "value_scale_2d")]
+KERNEL_TESTS += [ROOT / f"tests/test_{name}.py" for name in sorted({"cpu_kernels", *KERNEL_FAMILIES})]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
@@ -32,6 +43,7 @@ def test_import_only_registers():
 
 
 @pytest.mark.parametrize("name", core.instruction_sets()[:-1])
+@pytest.mark.slow
 def test_the_other_instruction_sets(name):
     variables = os.environ | {"TORCH_DML_OPS_ISA": name}
     assert (
@@ -41,6 +53,7 @@ def test_the_other_instruction_sets(name):
     assert_succeeded(run_python(*KERNEL_TESTS, env=variables))
 
 
+@pytest.mark.slow
 def test_an_unknown_instruction_set_is_named():
     assert (
         "TORCH_DML_OPS_ISA is 'mmx'"
@@ -51,6 +64,7 @@ def test_an_unknown_instruction_set_is_named():
 @linux_only
 @pytest.mark.toolchain
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
+@pytest.mark.slow
 def test_under_sanitizers(tmp_path):
     package = shutil.copytree(Path(dml.__file__).parent, tmp_path / "torch_dml_ops")
     name = core.instruction_sets()[:2][-1]
@@ -68,6 +82,7 @@ def test_under_sanitizers(tmp_path):
     assert_succeeded(run_python(*KERNEL_TESTS, "-s", cwd=tmp_path, env=os.environ | variables))
 
 
+@pytest.mark.slow
 def test_kernels_run_on_torchs_own_threads():
     done = run_python(
         code="""
@@ -84,12 +99,13 @@ def test_kernels_run_on_torchs_own_threads():
         """,
         env=os.environ | {"OMP_WAIT_POLICY": "passive", "KMP_BLOCKTIME": "0", "OPENBLAS_NUM_THREADS": "1"},
     )
-    threads = json.loads(done.stdout)
-    assert all(before is not None for before, _ in threads)  # no new ones
-    assert sum(after > before for before, after in threads) >= 2
+    times = json.loads(done.stdout)
+    assert all(before is not None for before, _ in times)  # no new ones
+    assert sum(after > before for before, after in times) >= 2
 
 
 @linux_only
+@pytest.mark.slow
 def test_a_failed_allocation_is_a_memory_error():
     done = run_python(
         code="""
@@ -125,10 +141,13 @@ def test_a_refused_output_leaves_the_heap_intact():
     [
         "roi_pool(x, torch.tensor([[0, 0, i, 2000, i + 100.0] for i in range(0, 2000, 5)]), 7)",
         "roi_pool(x, torch.tensor([[0, 0, 0, 2000, 2000.0]]), 1)",
+        "roi_align(x, torch.tensor([[0, 0, i, 2000, i + 100.0] for i in range(0, 2000, 5)]), 7)",
+        "roi_align(x, torch.tensor([[0, 0, 0, 2000, 2000.0]]), 1)",
         "resample(x, [1.5, 1.5], 'linear')",
         "value_scale_2d(x, 2, 1)",
     ],
 )
+@pytest.mark.slow
 def test_memory_is_the_output_and_64_mb_a_thread(call):
     done = run_python(
         code=f"""
@@ -149,6 +168,7 @@ def test_memory_is_the_output_and_64_mb_a_thread(call):
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 11 * 2**30, reason="needs 11 GB of memory")
+@pytest.mark.slow
 def test_more_than_2_to_the_31_outputs():
     x, rois = torch.randn(1, 256, 8, 8), torch.tensor([[0.0, 0, 0, 7, 7]]).repeat(171_197, 1)
     rois[-1, 1:3] = 3
@@ -170,6 +190,7 @@ class Photos(torch.utils.data.Dataset):
 
 
 @linux_only
+@pytest.mark.slow
 def test_dataloader_workers_after_a_fork():
     expected = [Photos()[index] for index in range(4)]  # starts the parent's threads
     loader = torch.utils.data.DataLoader(Photos(), None, num_workers=2, multiprocessing_context="fork", timeout=60)
@@ -189,6 +210,7 @@ def distributed_worker(rank, samples, folder):
 
 
 @linux_only
+@pytest.mark.slow
 def test_two_processes_get_the_gradients_of_one(tmp_path, monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     samples = [detector_inputs(), detector_inputs(9)]
@@ -199,6 +221,7 @@ def test_two_processes_get_the_gradients_of_one(tmp_path, monkeypatch):
         )
 
 
+@pytest.mark.slow
 def test_the_report(our_device):
     done = run_python("-m", "torch_dml_ops")
     assert_succeeded(done)
@@ -207,6 +230,24 @@ def test_the_report(our_device):
 
 
 def test_the_report_fails_on_a_wrong_result(monkeypatch, capsys):
-    monkeypatch.setattr(command, "CHECKS", {"off by one": (lambda x: x + 1, lambda x: x + 0)})
+    monkeypatch.setattr(_cpu, "nms", lambda *args: _portable.nms(*args) + 1)
     assert command.main() == 1
-    assert "WRONG off by one" in capsys.readouterr().out
+    assert re.findall(r"WRONG (\S+)", capsys.readouterr().out)[-1:] == ["nms"]
+
+
+def test_one_thread_and_a_warning_without_openmp(monkeypatch, request):
+    x, rois = detector_inputs(200, 128)
+    expected = dml.roi_pool(x, rois, 7)
+    request.addfinalizer(threads.team.cache_clear)
+    threads.team.cache_clear()
+    monkeypatch.setattr(threads, "_loaded_runtimes", list)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    with pytest.warns(RuntimeWarning, match="one thread") as caught:
+        assert_equal(dml.roi_pool(x, rois, 7), expected)
+        assert_equal(dml.roi_pool(x, rois, 7), expected)
+    assert len(caught) == 1
+
+
+def test_the_version_is_the_distributions():
+    assert f"\n## {dml.__version__}\n" in (ROOT / "CHANGELOG.md").read_text("utf-8")
+    assert "site-packages" not in dml.__file__ or dml.__version__ == metadata.version("torch_dml_ops")

@@ -1,8 +1,10 @@
 import math
 
+import numpy as np
 import pytest
 import torch
 import torchvision
+from boxes import BAD_BOXES, KINDS, random_boxes
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_equal, assert_rounded, float_dtypes, laid_out, layouts, ops, ramp, random_values, seeds, wide
@@ -25,29 +27,6 @@ def assert_matches(x, rois, scale, size, device, on_device=None):
     assert_equal(output, expected)
     assert_equal(indices, expected_indices)
     assert output.is_contiguous()
-
-
-def random_boxes(kind, count, shape, scale, seed):
-    generator = torch.Generator().manual_seed(seed)
-    extent = torch.tensor([shape[3], shape[2]] * 2) / abs(scale)
-    corners = torch.rand(count, 4, generator=generator) * extent
-    if kind != "inverted":
-        corners = corners.view(-1, 2, 2).sort(1).values.view(-1, 4)
-    if kind == "small":
-        corners[:, 2:] = corners[:, :2] + (corners[:, 2:] - corners[:, :2]) / 4
-    if kind == "outside":
-        corners = corners * 3 - extent
-    if kind == "integer":
-        corners = corners.round()
-    if kind == "halves":
-        corners = (corners * 2 * scale - 3).round() / 2 / scale
-    if kind == "huge":
-        sizes = 2 ** (torch.rand(count, 4, generator=generator) * 28.9) / abs(scale)
-        corners = sizes * torch.tensor([-1, -1, 1, 1]) * (torch.rand(count, 4, generator=generator) < 0.7)
-    return torch.cat([torch.randint(shape[0], (count, 1), generator=generator), corners], 1)
-
-
-KINDS = ["fractional", "small", "integer", "halves", "inverted", "outside", "huge"]
 
 
 @pytest.mark.parametrize(
@@ -215,23 +194,14 @@ def test_boxes_as_users_bring_them(device):
     columns = torch.tensor([[0, 0, 2], [1, 0, 2], [2, 0, 2], [7, 3, 5], [8, 3, 8.0]])
     for rois in (columns.to(device).T, columns.T.double(), columns.T.long().to(device)):
         assert_equal(dml.roi_pool(x.to(device), rois, torch.Size([3, 3])), expected)
+    for size in (torch.tensor([3, 3]), torch.tensor(3), np.array([3, 3]), np.int64(3)):
+        assert_equal(dml.roi_pool(x.to(device), columns.T, size), expected)
 
 
 def test_channels_last_output_can_be_viewed(device):
     x = torch.randn(1, 8, 6, 6).contiguous(memory_format=torch.channels_last)
     rois = torch.tensor([[0.0, 0, 0, 5, 5], [0, 1, 1, 4, 4]])
     assert_equal(dml.roi_pool(x.to(device), rois, 2).view(2, -1), oracle(x, rois, 1, 2, 2)[0].view(2, -1))
-
-
-BAD_BOXES = [
-    (1, 0, 0, 1, 1),
-    (-1, 0, 0, 1, 1),
-    (NAN, 0, 0, 1, 1),
-    (0, NAN, 0, 1, 1),
-    (0, 0, -INF, 1, 1),
-    (0, 0, 0, 3e9, 1),
-    (0, 0, 0, 1, INF),
-]
 
 
 @pytest.mark.parametrize("box", BAD_BOXES)

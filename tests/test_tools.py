@@ -6,7 +6,8 @@ import pickle
 
 import pytest
 import torch
-from support import Detector, assert_equal, detector_inputs, ops
+from support import DIFFERENTIABLE, OPERATORS, SAMPLES, Detector, assert_equal, detector_inputs, for_each, ops
+from torch.func import functionalize, grad
 
 import torch_dml_ops as dml
 
@@ -17,27 +18,78 @@ def assert_like_eager(converted, model, device="cpu", sizes=((5, 12), (9, 12), (
         torch.testing.assert_close(converted(*args).cpu(), model(*args).cpu())
 
 
-def opcheck_samples():
-    x, rois = detector_inputs()
-    indices = ops.roi_pool_with_indices(x, rois, 1.0, 2, 3)[1]
-    for input in (x, x.contiguous(memory_format=torch.channels_last)):
-        leaf = input.clone().requires_grad_()
-        yield ops.roi_pool, (leaf, rois, 0.5, 2, 3)
-        yield ops.resample, (leaf, [1.5, 2.0])
-        yield ops.value_scale_2d, (leaf, 2.0, [1.0, 2.0, 3.0])
-    yield ops.roi_pool, (x, rois, 0.5, 2, 3)
-    yield ops.roi_pool_with_indices, (leaf, rois, 0.5, 2, 3)
-    yield ops._roi_pool_backward, (torch.randn(indices.shape, requires_grad=True), rois, indices, 2, 12, 12)
-    yield ops._roi_pool_gather, (leaf, rois, indices)
-    yield ops.resample, (leaf, None, "linear", [5, 20], "align_corners")
-    yield ops._resample_backward, (leaf, None, "linear", [5, 7], "half_pixel")
-    yield ops.value_scale_2d, (x.mul(50).byte(), 2.0, [1.0])
-    yield ops.value_scale_2d_tensor, (leaf, torch.randn(3, requires_grad=True), torch.randn(1, requires_grad=True))
+def test_the_samples_call_every_operator():
+    assert {sample.op.overloadpacket.__name__ for sample in SAMPLES} == OPERATORS
 
 
-@pytest.mark.parametrize(("op", "args"), list(opcheck_samples()), ids=lambda value: getattr(value, "__name__", ""))
-def test_opcheck(op, args):
-    assert set(torch.library.opcheck(op.default, args).values()) == {"SUCCESS"}
+@pytest.mark.slow
+@for_each(SAMPLES)
+def test_opcheck(sample):
+    inputs = [sample.input.clone().requires_grad_(sample in DIFFERENTIABLE)]
+    if sample.input.dim() == 4:
+        inputs.append(sample.input.contiguous(memory_format=torch.channels_last))
+    if sample.op is ops.value_scale_2d.default:
+        inputs.append(sample.input.mul(50).byte())
+    for input in inputs:
+        assert set(torch.library.opcheck(sample.op, (input, *sample.rest)).values()) == {"SUCCESS"}
+
+
+@for_each(SAMPLES)
+def test_functionalize(sample):
+    def after_a_write(x):
+        base = torch.stack([x, x])
+        view = base[1]
+        base.mul_(2)
+        return sample(view)
+
+    assert_equal(functionalize(after_a_write)(sample.input), sample(sample.input * 2))
+    if sample in DIFFERENTIABLE:
+        expected = grad(lambda x: sample(x).sum())(sample.input)
+        assert_equal(functionalize(grad(lambda x: sample(x).sum()))(sample.input), expected)
+        assert_equal(grad(functionalize(lambda x: sample(x).sum()))(sample.input), expected)
+
+
+@for_each(SAMPLES)
+def test_vmap(our_device, sample):
+    batch = torch.stack([sample.input, sample.input * 2], 1)
+    expected = torch.stack([sample(each) for each in batch.unbind(1)])
+    torch.testing.assert_close(torch.vmap(sample, 1)(batch.to(our_device)).cpu(), expected)
+
+
+class Head(torch.nn.Module):
+    """What Detector lacks."""
+
+    def __init__(self):
+        super().__init__()
+        self.align = dml.RoIAlign((2, 3), 0.5, 2, aligned=True)
+
+    def forward(self, images, rois):
+        kept = dml.nms(rois[:, 1:], rois[:, 1], 0.2)
+        return self.align(images, rois.index_select(0, kept)).sum(0) + dml.roi_align(images, rois, (2, 3)).sum(0)
+
+
+def saved_and_loaded(scripted):
+    return torch.jit.load(io.BytesIO(scripted.save_to_buffer()))
+
+
+def exported(model):
+    dynamic = {"images": None, "rois": {0: torch.export.Dim("boxes")}}
+    return torch.export.export(model, detector_inputs(), dynamic_shapes=dynamic).module()
+
+
+CONVERSIONS = {
+    "script": lambda model: saved_and_loaded(torch.jit.script(model)),
+    "trace": lambda model: saved_and_loaded(torch.jit.trace(model, detector_inputs())),
+    "fx": lambda model: pickle.loads(pickle.dumps(torch.fx.symbolic_trace(model))),
+    "export": exported,
+    "compile": lambda model: torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager"),
+}
+
+
+@pytest.mark.parametrize("convert", CONVERSIONS)
+def test_roi_align_after_nms(convert):
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_like_eager(CONVERSIONS[convert](Head()), Head())
 
 
 @pytest.mark.parametrize("convert", ["script", "trace"])
@@ -78,6 +130,7 @@ def test_fx_has_one_leaf_for_each_call(our_device):
     assert_like_eager(traced, model, our_device)
 
 
+@pytest.mark.slow
 @pytest.mark.toolchain
 def test_compile():
     model = Detector()

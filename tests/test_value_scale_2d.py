@@ -4,6 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from support import assert_equal, assert_rounded, float_dtypes, laid_out, layouts, ops, random_values, seeds
+from torchvision import transforms, tv_tensors
 
 import torch_dml_ops as dml
 
@@ -80,6 +81,43 @@ def test_normalize(device, std):
     for as_mean in (tuple(mean), torch.tensor(mean).view(3, 1, 1).to(device)):
         for as_std in (std, torch.tensor(std), torch.tensor(std).to(device)):
             torch.testing.assert_close(dml.normalize(x.to(device), as_mean, as_std).cpu(), expected)
+
+
+def test_normalize_loses_no_digits(device):
+    for mean, std in ((101325, 0.3), (torch.tensor([101325.0]).to(device), torch.tensor([0.3]).to(device))):
+        assert dml.normalize(torch.full((1, 1, 1), 101325.5).to(device), mean, std).item() == pytest.approx(0.5 / 0.3)
+
+
+@given(
+    shape=st.lists(st.integers(1, 5), min_size=3, max_size=6),
+    form=st.sampled_from([list, np.array, torch.tensor, lambda values: np.array(values).reshape(-1, 1, 1)]),
+    seed=seeds,
+    data=st.data(),
+)
+def test_normalize_is_torchvisions(device, shape, form, seed, data):
+    order = data.draw(st.permutations(range(len(shape))))
+    x = random_values(shape, torch.float32, seed).permute(order)
+    x = x[..., ::2] if data.draw(st.booleans()) else x
+    mean, std = (form(random_values([x.shape[-3]], torch.float32, seed + i).abs().add(0.1).tolist()) for i in (1, 2))
+    expected, actual = transforms.functional.normalize(x, mean, std), dml.normalize(x.to(device), mean, std)
+    torch.testing.assert_close(actual.cpu(), expected)
+    assert device.type != "cpu" or actual.stride() == expected.stride()
+
+
+@pytest.mark.parametrize("kind", [tv_tensors.Image, tv_tensors.Video])
+def test_normalize_keeps_torchvisions_types(kind):
+    assert type(dml.normalize(kind(torch.rand(2, 3, 4, 4)), [1, 2, 3], 2)) is kind
+
+
+def test_float16_overflows_to_infinity(device):
+    x = torch.tensor([[[60000, -60000, torch.inf]]], dtype=torch.float16).to(device)
+    for output in (dml.value_scale_2d(x, 2), dml.value_scale_2d(x, torch.tensor(2)), dml.normalize(x, 0, 0.5)):
+        assert output.flatten().tolist() == [torch.inf, -torch.inf, torch.inf]
+
+
+def test_module_is_made_on_the_default_device():
+    with torch.device("meta"):
+        assert {each.device.type for each in dml.ValueScale2d(2, [1, 2, 3]).buffers()} == {"meta"}
 
 
 def test_empty_input(device):

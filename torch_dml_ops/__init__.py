@@ -1,22 +1,28 @@
-"""RoI pooling, resampling and value scaling for PyTorch. Importing this registers `torch.ops.dml`."""
+"""Detection operators for PyTorch, on DirectML and the CPU. Importing this registers `torch.ops.dml`."""
 
 from . import _onnx  # noqa: F401
 from ._compare import compare
 from ._ops.interpolate import interpolate
+from ._ops.nms import nms
 from ._ops.resample import Resample, resample
+from ._ops.roi_align import RoIAlign, roi_align
 from ._ops.roi_pool import RoIPool, roi_pool
 from ._ops.value_scale_2d import ValueScale2d, normalize, value_scale_2d
 from ._patch import patch
 
+__version__ = "0.2.0"
 __all__ = [
     "Resample",
+    "RoIAlign",
     "RoIPool",
     "ValueScale2d",
     "compare",
     "interpolate",
+    "nms",
     "normalize",
     "patch",
     "resample",
+    "roi_align",
     "roi_pool",
     "value_scale_2d",
 ]

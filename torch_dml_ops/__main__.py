@@ -5,89 +5,53 @@ import platform
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
-from functools import partial
 from importlib import metadata
-from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 
-from . import _portable, interpolate, roi_pool, value_scale_2d
+from . import _backend, _portable
 from ._cpu import core
 from ._directml.route import adapter_or_reason
-
-Call = Callable[[Tensor], Tensor]
-
-# A plain box, one with float bin edges, one with corners on halves, and one that is partly outside.
-_ROIS = torch.tensor([[0, 2, 4, 30, 20], [1, 0, 0, 112, 9], [0, 1, 5, 21, 13], [1, -9, 14, 40, 60.0]])
+from ._samples import Sample, samples
 
 
-def _pool_by_hand(x: Tensor) -> Tensor:
-    """roi_pool(x, _ROIS, 7, 0.5) from torch's own operations."""
-
-    def bins(low: int, high: int) -> list[slice]:
-        edges = torch.arange(8) * (torch.tensor(high - low + 1.0) / 7)
-        starts, stops = (edges[:-1].floor() + low).clamp(min=0), (edges[1:].ceil() + low).clamp(min=0)
-        return [slice(int(start), int(stop)) for start, stop in zip(starts, stops, strict=True)]
-
-    corners = (_ROIS[:, 1:] / 2 + _ROIS[:, 1:].sign() / 2).int().tolist()
-    windows = [
-        x[int(image), :, rows, columns].flatten(1)
-        for image, (left, top, right, bottom) in zip(_ROIS[:, 0], corners, strict=True)
-        for rows in bins(top, bottom)
-        for columns in bins(left, right)
-    ]
-    maxima = [window.max(1).values if window.numel() else x.new_zeros(3) for window in windows]
-    return torch.stack(maxima).view(-1, 7, 7, 3).movedim(3, 1)
-
-
-def _resize(**options: Any) -> tuple[Call, Call]:
-    return partial(interpolate, **options), partial(torch.nn.functional.interpolate, **options)
-
-
-def _scale(scale: list[float], bias: list[float]) -> tuple[Call, Call]:
-    return partial(value_scale_2d, scale=scale, bias=bias), partial(
-        _portable.value_scale_2d, scale=scale, bias=bias, inverse=False
-    )
-
-
-# Ours, and the same from torch on the CPU. Between them they reach every descriptor.
-CHECKS: dict[str, tuple[Call, Call]] = {
-    "roi_pool": (lambda x: roi_pool(x, _ROIS.to(x.device), 7, 0.5), _pool_by_hand),
-    "resample bilinear": _resize(size=(33, 47), mode="bilinear"),
-    "resample align_corners": _resize(size=(33, 47), mode="bilinear", align_corners=True),
-    "resample nearest": _resize(size=(50, 90), mode="nearest"),
-    "resample nearest-exact": _resize(size=(70, 82), mode="nearest-exact"),
-    "value_scale_2d": _scale([0.5], [1.0, 2.0, 3.0]),
-    "value_scale_2d_tensor": _scale([0.5, 1.0, 2.0], [1.0]),
-}
-
-
-def _results(call: Call, x: Tensor) -> list[Tensor]:
-    """The output for inference, the output for training, and the gradient."""
+def _results(sample: Sample, x: Tensor) -> list[Tensor]:
+    """The output for inference, and where there is a derivative the output for training and the gradient."""
     leaf = x.detach().requires_grad_()
-    output = call(leaf)
-    grad = (torch.arange(output.numel()) % 5).view(output.shape).to(x.dtype).to(x.device)
-    return [each.detach().cpu().float() for each in (call(x), output, *torch.autograd.grad(output, leaf, grad))]
+    results = [sample(x), output := sample(leaf)]
+    if output.requires_grad:
+        grad = (torch.arange(output.numel()) % 5).view(output.shape).to(x.dtype).to(x.device)
+        results += torch.autograd.grad(output, leaf, grad)
+    return [each.detach().cpu().float() for each in results]
+
+
+def _expected(sample: Sample, device: torch.device) -> list[Tensor]:
+    """A GPU must give the CPU's results, and the CPU those of torch's and torchvision's own kernels."""
+    with mock.patch.object(_backend, "_cpu", _portable if device.type == "cpu" else _backend._cpu):
+        return _results(sample, sample.input)
 
 
 def _check(device: torch.device) -> bool:
-    x = torch.randn(2, 3, 20, 60, generator=torch.Generator().manual_seed(0)).half()  # exact in both dtypes
     passed = True
-    for name, (ours, reference) in CHECKS.items():
-        expected = _results(reference, x.float())
-        for dtype, tolerance in ((torch.float32, 2e-5), (torch.float16, 1e-3)):
+    for sample in samples():
+        try:
+            expected = _expected(sample, device)
+        except ImportError as error:
+            print(f"  {'-':5} {sample.name:26} not checked: {error}")
+            continue
+        errors = []
+        for dtype in (torch.float32, torch.float16):
             try:
-                pairs = zip(_results(ours, x.to(dtype).to(device)), expected, strict=True)
-                errors = [float((a - b).abs().max() / b.abs().max()) for a, b in pairs]
+                pairs = zip(_results(sample, sample.input.to(dtype).to(device)), expected, strict=True)
+                errors.append(float(torch.stack([(a - b).abs().max() / b.abs().max() for a, b in pairs]).max()))
             except Exception:
                 traceback.print_exc(file=sys.stdout)
-                errors = [torch.nan] * 3
-            good = all(error <= tolerance for error in errors)
-            passed &= good
-            detail = "inference {:.0e}, training {:.0e}, gradient {:.0e}".format(*errors)
-            print(f"  {'ok' if good else 'WRONG':5} {name:23} {str(dtype)[6:]}  relative error: {detail}", flush=True)
+                errors.append(torch.nan)
+        passed &= (good := errors[0] <= 2e-5 and errors[1] <= 1e-3)
+        detail = "float32 {:.0e}, float16 {:.0e}".format(*errors)
+        print(f"  {'ok' if good else 'WRONG':5} {sample.name:26} relative error: {detail}", flush=True)
     return passed
 
 
@@ -105,11 +69,13 @@ def _check_adapters() -> bool:
         adapter = adapter_or_reason(device := torch_directml.device(index))
         print(f"  route: through the CPU, because {adapter}" if isinstance(adapter, str) else f"  route: {adapter}")
         passed &= _check(device)
+        for fault in filter(None, () if isinstance(adapter, str) else adapter.faults.values()):
+            print(f"  not used: {fault}")
     return passed
 
 
 def main() -> int:
-    warnings.filterwarnings("ignore", "torch_dml_ops: .* goes through the CPU")  # the route is printed
+    warnings.filterwarnings("ignore", "torch_dml_ops: .*(goes through the CPU|stands in)")  # printed with the adapter
     versions = {each.name.replace("_", "-"): each.version for each in metadata.distributions() if each.name}
     for name in ("torch-dml-ops", "torch", "torchvision", "torch-directml", "numpy"):
         print(f"{name} {versions.get(name, 'is not installed')}")

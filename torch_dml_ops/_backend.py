@@ -19,6 +19,17 @@ class Backend(Protocol):
 
     def roi_pool_gather(self, input: Tensor, rois: Tensor, indices: Tensor, /) -> Tensor: ...
 
+    def roi_align(
+        self, input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool, /
+    ) -> Tensor:
+        """A `ratio` of 0 is adaptive."""
+
+    def roi_align_backward(
+        self, grad: Tensor, rois: Tensor, scale: float, shape: tuple[int, ...], ratio: int, aligned: bool, /
+    ) -> Tensor: ...
+
+    def nms(self, boxes: Tensor, scores: Tensor, threshold: float, /) -> Tensor: ...
+
     def resample(self, input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool, /) -> Tensor: ...
 
     def value_scale_2d(

@@ -32,3 +32,12 @@ uint encode(float value, uint i, uint dtype) {
   if (dtype == FLOAT16) return nearest_half(value) << (i & 1) * 16;
   return uint(value + 0.5) << (i & 3) * 8;
 }
+
+// There is no atomic float add.
+void add_to_output(uint at, float value) {
+  uint seen = output[at], expected;
+  [loop] do {
+    expected = seen;
+    InterlockedCompareExchange(output[at], expected, asuint(asfloat(expected) + value), seen);
+  } while (seen != expected);
+}

@@ -4,24 +4,6 @@
 
 RWStructuredBuffer<uint> rounded : register(u2);  // six elements a box, so that no two boxes share a word
 
-// The nearest float to a / b, as IEEE 754 has it. A GPU's own division may be an ulp or two off.
-float divide(uint a, uint b) {
-  uint exponent = 127 + 23;
-  if (a >= 1u << 24) {  // as a float, a keeps 24 bits
-    uint dropped = 1;
-    [loop] while (a >> dropped >= 1u << 24) ++dropped;
-    a = shift_rounded(a, dropped);
-    exponent += dropped;
-  }
-  uint quotient = a / b, rest = a % b;
-  [loop] for (; quotient < 1u << 23; --exponent) {
-    quotient = 2 * quotient + 2 * rest / b;
-    rest = 2 * rest % b;
-  }
-  if (2 * rest + (quotient & 1) > b) ++quotient;
-  return asfloat((exponent << 23) + quotient - (1u << 23));
-}
-
 // Halves go away from zero. There is no sum here that a GPU could fuse with the product before it.
 int round_corner(float value) {
   int size = int((uint(abs(value) * 2) + 1) >> 1);
@@ -32,7 +14,7 @@ int round_corner(float value) {
 int3 plan_axis(float low, float high, uint pooled, uint at) {
   int start = round_corner(low), end = max(round_corner(high), start);
   uint side = uint(end - start) + 1;
-  float bin_size = divide(side, pooled);
+  float bin_size = divide(float(side), float(pooled));
   output[at] = asuint(start);
   output[at + 1] = asuint(bin_size);
   bool agrees = start >= -2048 && end <= 2048;  // whole numbers that float16 holds
@@ -46,10 +28,8 @@ THREADS void main(uint3 id : SV_DispatchThreadID) {
   if (box >= boxes) return;
   uint image = image_of(input[5 * box]), state = BAD;
   float4 corners = asfloat(uint4(input[5 * box + 1], input[5 * box + 2], input[5 * box + 3], input[5 * box + 4])) * spatial_scale;
-  float limit = 1073741824.0;
   float fields[6] = {0, 0, 0, 0, 0, 0};
-  if (image != NONE && is_within(corners.x, limit) && is_within(corners.y, limit) && is_within(corners.z, limit) &&
-      is_within(corners.w, limit)) {
+  if (image != NONE && are_good(corners)) {
     int3 x = plan_axis(corners.x, corners.z, pooled_width, at + 2);
     int3 y = plan_axis(corners.y, corners.w, pooled_height, at + 4);
     state = box < described_boxes && image <= 2048 && x.z && y.z ? FOR_DESCRIPTOR : FOR_SHADER;

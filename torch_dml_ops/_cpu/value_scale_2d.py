@@ -4,7 +4,7 @@ from ctypes import c_int64, c_void_p
 import torch
 from torch import Tensor
 
-from .._layout import output_format, scaled_dtype
+from .._layout import scaled_output
 from .core import kernel
 
 _value_scale = kernel(
@@ -20,13 +20,13 @@ def _per_channel(values: Tensor | list[float], channels: int) -> array:
 
 
 def value_scale_2d(input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float], inverse: bool) -> Tensor:
-    layout = output_format(input)
-    output = torch.empty_like(input, dtype=scaled_dtype(input.dtype), memory_format=layout)
+    output = scaled_output(input, inverse)
     if not (size := output.numel()):
         return output
-    input = input.contiguous(memory_format=layout)
-    channels, height, width = input.shape[-3:]
-    inner = height * width if layout is torch.contiguous_format else 1
+    if input.stride() != output.stride() and not (input.is_contiguous() and output.is_contiguous()):
+        input = torch.empty_like(output, dtype=input.dtype).copy_(input)
+    channels = input.shape[-3]
+    inner = output.stride(-3) if channels > 1 else size
     scales, biases = _per_channel(scale, channels), _per_channel(bias, channels)
     _value_scale(
         input.dtype,

@@ -1,8 +1,20 @@
 """The backend for torch-directml's tensors. docs/directml.md explains how it dispatches."""
 
 from .bridge import owns
+from .nms import nms
 from .resample import resample
+from .roi_align import roi_align, roi_align_backward
 from .roi_pool import roi_pool, roi_pool_backward, roi_pool_gather
 from .value_scale_2d import value_scale_2d
 
-__all__ = ["owns", "resample", "roi_pool", "roi_pool_backward", "roi_pool_gather", "value_scale_2d"]
+__all__ = [
+    "nms",
+    "owns",
+    "resample",
+    "roi_align",
+    "roi_align_backward",
+    "roi_pool",
+    "roi_pool_backward",
+    "roi_pool_gather",
+    "value_scale_2d",
+]

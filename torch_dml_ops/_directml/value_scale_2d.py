@@ -1,5 +1,6 @@
 """VALUE_SCALE_2D where the values can be compiled in, and otherwise a shader."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -20,7 +21,7 @@ Values = Tensor | list[float]
 def _describe(shape: tuple[int, ...], scale: float, *bias: float) -> Any:
     # The descriptor takes 1 or 3 channels. With one bias, any number of them can pass for images.
     *leading, height, width = shape
-    planes = leading[0] * leading[1] if len(leading) == 2 else leading[0]
+    planes = math.prod(leading)
     values = descriptors.tensor(torch.float32, (planes // len(bias), len(bias), height, width))
     return descriptors.ValueScale2d(
         InputTensor=values, OutputTensor=values, Scale=scale, ChannelCount=len(bias), Bias=descriptors.floats(bias)

@@ -1,5 +1,6 @@
 """One way to build nodes for each exporter, so that each operator is lowered once."""
 
+import traceback
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,10 +8,16 @@ import torch
 from torch import Tensor
 
 Shape = Sequence[Any]  # a size that is not an int is known only at run time
+_FIRST_EXPORT_OPSET = 18
 
 
 class ExportGraph:
     """For torch.onnx.export(dynamo=True), which traces these tensor operations."""
+
+    def opset(self) -> int:
+        """The exporter tells what it traces nothing of its target, so this reads the argument of its call."""
+        asked = (frame.f_locals.get("opset_version") for frame, _ in traceback.walk_stack(None))
+        return next(filter(None, asked), _FIRST_EXPORT_OPSET)
 
     def shape(self, value: Tensor) -> Shape:
         return value.shape
@@ -28,6 +35,13 @@ class ExportGraph:
         """A node whose one output has this shape, and the dtype of its first input."""
         return torch.onnx.ops.symbolic(op, inputs, attributes, dtype=inputs[0].dtype, shape=shape)
 
+    def kept_boxes(self, inputs: list[Any]) -> Tensor:
+        """The indices that NonMaxSuppression keeps."""
+        # The tracer takes an unknown length only from an operation of torch's, and the last one must find the true one.
+        unknown = inputs[1].nonzero().shape[0]
+        kept = torch.onnx.ops.symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=(unknown, 3))[:, 2]
+        return kept[kept >= 0]
+
     def sizes(self, input: Tensor, size: Shape) -> Tensor:
         """The input's shape, with its last axes replaced."""
         sides = *input.shape[: -len(size)], *size
@@ -39,6 +53,9 @@ class ScriptGraph:
 
     def __init__(self, context: Any) -> None:
         self.context = context
+
+    def opset(self) -> int:
+        return self.context.opset
 
     def arguments(self, values: Sequence[Any]) -> list[Any]:
         """The operator's arguments as Python would pass them, as far as they are constant."""
@@ -76,6 +93,10 @@ class ScriptGraph:
         inputs = [self._absent() if value is None else value for value in inputs]
         suffixes = {str: "s", float: "f", int: "i", list: "i"}
         return self.context.op(op, *inputs, **{f"{name}_{suffixes[type(v)]}": v for name, v in attributes.items()})
+
+    def kept_boxes(self, inputs: list[Any]) -> Any:
+        triples = self.context.op("NonMaxSuppression", *inputs)
+        return self.context.op("Gather", triples, self.constant(2, torch.int64), axis_i=1)
 
     def _absent(self) -> Any:
         if self.context.opset < 13:  # Resize could not leave an input out

@@ -1,6 +1,7 @@
 """Each operator in ONNX's terms."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,10 @@ def _value(graph: Graph, value: Any, dtype: torch.dtype) -> Any:
 
 
 def _roi_pool(graph: Graph, input: Any, rois: Any, scale: float, height: int, width: int) -> Any:
+    if graph.opset() > 21:
+        raise ValueError(
+            f"dml::roi_pool: ONNX Runtime has no MaxRoiPool in opset {graph.opset()}; export to 21 or less"
+        )
     # ONNX Runtime pools only in float32.
     inputs = [graph.cast(input, torch.float32), _value(graph, rois, torch.float32)]
     shape = graph.shape(inputs[1])[0], graph.shape(input)[1], height, width
@@ -23,10 +28,41 @@ def _roi_pool(graph: Graph, input: Any, rois: Any, scale: float, height: int, wi
     return graph.cast(pooled, graph.dtype(input))
 
 
-def _value_scale_2d(graph: Graph, input: Any, scale: Any, bias: Any) -> Any:
+def _roi_align(
+    graph: Graph, input: Any, rois: Any, scale: float, height: int, width: int, ratio: int, aligned: bool
+) -> Any:
+    dtype = compute_dtype(graph.dtype(input))
+    rois = _value(graph, rois, dtype)
+    boxes = graph.shape(rois)[0]
+    images = graph.node("Gather", [rois, graph.constant(0, torch.int64)], (boxes,), axis=1)
+    corners = graph.node("Gather", [rois, graph.constant([1, 2, 3, 4], torch.int64)], (boxes, 4), axis=1)
+    attributes: dict[str, Any] = {"output_height": height, "output_width": width, "sampling_ratio": max(ratio, 0)}
+    if graph.opset() >= 16:
+        attributes["coordinate_transformation_mode"] = "half_pixel" if aligned else "output_half_pixel"
+    elif aligned:
+        raise ValueError(f"dml::roi_align: aligned=True needs ONNX opset 16 or later, not {graph.opset()}")
+    inputs = [graph.cast(input, dtype), corners, graph.cast(images, torch.int64)]
+    shape = boxes, graph.shape(input)[1], height, width
+    return graph.cast(
+        graph.node("RoiAlign", inputs, shape, spatial_scale=float(scale), **attributes), graph.dtype(input)
+    )
+
+
+def _nms(graph: Graph, boxes: Any, scores: Any, threshold: float) -> Any:
+    if not 0 <= threshold <= 1:
+        raise ValueError(f"dml::nms: ONNX needs an iou_threshold from 0 to 1, not {threshold}")
+    count = graph.shape(boxes)[0]
+    inputs = [
+        graph.node("Reshape", [graph.cast(value, torch.float32), graph.constant(target, torch.int64)], shape)
+        for value, target, shape in ((boxes, [1, -1, 4], (1, count, 4)), (scores, [1, 1, -1], (1, 1, count)))
+    ]
+    return graph.kept_boxes([*inputs, graph.constant([2**24], torch.int64), graph.constant([threshold], torch.float32)])
+
+
+def _per_channel(first: str, second: str, graph: Graph, input: Any, *operands: Any) -> Any:
     dtype, shape = compute_dtype(graph.dtype(input)), graph.shape(input)
     output = graph.cast(input, dtype)
-    for op, values in (("Mul", scale), ("Add", bias)):
+    for op, values in zip((first, second), operands, strict=True):
         column = [_value(graph, values, dtype), graph.constant([-1, 1, 1], torch.int64)]
         count = int(np.prod(graph.shape(column[0])))
         output = graph.node(op, [output, graph.node("Reshape", column, (count, 1, 1))], shape)
@@ -35,7 +71,10 @@ def _value_scale_2d(graph: Graph, input: Any, scale: Any, bias: Any) -> Any:
 
 BY_OPERATOR: dict[str, Callable[..., Any]] = {
     "roi_pool": _roi_pool,
+    "roi_align": _roi_align,
+    "nms": _nms,
+    "_normalize": partial(_per_channel, "Sub", "Div"),
     "resample": resample,
-    "value_scale_2d": _value_scale_2d,
-    "value_scale_2d_tensor": _value_scale_2d,
+    "value_scale_2d": partial(_per_channel, "Mul", "Add"),
+    "value_scale_2d_tensor": partial(_per_channel, "Mul", "Add"),
 }

@@ -8,6 +8,8 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import is_fake
 from torch.autograd import forward_ad
 
+from . import transforms
+
 LIBRARY = torch.library.Library("dml", "DEF")
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 FLOATS_AND_UINT8 = (*FLOATS, torch.uint8)
@@ -42,16 +44,18 @@ def _may_need_derivative(args: Sequence[Any]) -> bool:
     return forward_ad._current_level >= 0  # a tangent shows in no attribute
 
 
-class Operator(torch.autograd.Function):
+class Operator(torch.autograd.function._SingleLevelFunction):
     """An operator. A subclass that gives a `schema` is registered.
 
-    It also gives `run`, `fake`, `setup_context`, `backward`, and `jvp` unless it is `Linear`.
+    It also gives `run`, `fake`, `setup_context`, `backward`, and `tangent` unless it is `Linear`.
+    `on_batch(batch, *args)` is the operator on each of batch[0], batch[1], ..., stacked; without it, vmap loops.
     """
 
     schema: ClassVar[str]
     op: ClassVar[Any]
     run: ClassVar[Callable[..., Any]]
     fake: ClassVar[Callable[..., Any]]
+    on_batch: ClassVar[Any] = None
 
     def __init_subclass__(cls) -> None:
         if "schema" not in vars(cls):
@@ -61,8 +65,8 @@ class Operator(torch.autograd.Function):
         # The dispatcher drops trailing arguments that have their default values.
         defaults = tuple(argument.default_value for argument in op._schema.arguments)
 
-        def differentiate(*args: Any) -> Any:
-            return cls.differentiate(*args, *defaults[len(args) :])
+        def on_transform(*args: Any) -> Any:
+            return transforms.through(cls, (*args, *defaults[len(args) :]))
 
         def on_autograd(keys: torch._C.DispatchKeySet, *args: Any) -> Any:
             keys = keys & _BELOW_AUTOGRAD
@@ -70,7 +74,7 @@ class Operator(torch.autograd.Function):
             if not plain and name in ONNX_LOWERINGS and torch.onnx.is_in_onnx_export() and is_fake(args[0]):
                 return ONNX_LOWERINGS[name](*args, *defaults[len(args) :])
             if _may_need_derivative(args):
-                return differentiate(*args)
+                return cls.differentiate(*args, *defaults[len(args) :])
             if plain:  # nothing else to visit: skip the second dispatch
                 return cls.run(*args)
             with torch._C._AutoDispatchBelowAutograd():
@@ -79,7 +83,7 @@ class Operator(torch.autograd.Function):
         # Disabled, or eager code inside torch.compile would have Dynamo trace the kernels, ctypes and all.
         LIBRARY.impl(name, torch._disable_dynamo(cls.run), "CompositeExplicitAutograd")
         LIBRARY.impl(name, torch._disable_dynamo(on_autograd), "Autograd", with_keyset=True)
-        LIBRARY.impl(name, differentiate, "FuncTorchDynamicLayerFrontMode")
+        LIBRARY.impl(name, on_transform, "FuncTorchDynamicLayerFrontMode")
         torch.library.register_fake(op, cls.fake, lib=LIBRARY)
 
     @classmethod
@@ -88,30 +92,25 @@ class Operator(torch.autograd.Function):
 
     @classmethod
     def forward(cls, *args: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            return transforms.below_derivative(cls.op, args)
         with torch._C._AutoDispatchBelowAutograd():
             return cls.op(*args)
 
     @classmethod
-    def vmap(cls, info: Any, dims: tuple[Any, ...], *args: Any) -> tuple[Any, int]:
-        """One call where only the first argument is batched, and otherwise one for each sample."""
-        batched = [isinstance(dim, int) for dim in dims]
-        if not any(batched[1:]):
-            return cls.on_batch(args[0].movedim(dims[0], 0), *args[1:]), 0
-        columns = [a.unbind(d) if b else [a] * info.batch_size for a, d, b in zip(args, dims, batched, strict=True)]
-        results = [cls.op(*sample) for sample in zip(*columns, strict=True)]
-        if isinstance(results[0], Tensor):
-            return torch.stack(results), 0
-        return tuple(map(torch.stack, zip(*results, strict=True))), 0
+    def jvp(cls, ctx: Any, *tangents: Any) -> Any:
+        # torch switches forward mode off here, which would hide this rule from an outer jvp.
+        with forward_ad._set_fwd_grad_enabled(True):
+            return cls.tangent(ctx, [forward_ad.unpack_dual(each).primal for each in ctx.saved_tensors], *tangents)
 
     @classmethod
-    def on_batch(cls, batch: Tensor, *args: Any) -> Any:
-        """The operator on each of batch[0], batch[1], ..., stacked."""
-        return cls.op(batch, *args)
+    def tangent(cls, ctx: Any, saved: list[Tensor], *tangents: Any) -> Any:
+        raise NotImplementedError(f"{cls.op} declares no forward-mode rule")
 
 
 class Linear(Operator):
     """Linear in its first argument. `setup_context` saves the other tensors, and puts the rest in `ctx.constants`."""
 
     @classmethod
-    def jvp(cls, ctx: Any, *tangents: Any) -> Any:
-        return cls.op(tangents[0], *ctx.saved_tensors, *ctx.constants)
+    def tangent(cls, ctx: Any, saved: list[Tensor], *tangents: Any) -> Any:
+        return cls.op(tangents[0], *saved, *ctx.constants)

@@ -2,44 +2,23 @@
 
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.jit.annotations import BroadcastingList2
 from torch.overrides import handle_torch_function, has_torch_function_variadic
 
 from .._backend import backend
-from .._layout import compute_dtype
-from .._planning.boxes import check_boxes
-from .operator import FLOATS, Linear, Operator, check_companion, check_tensor
-
-_LARGEST_FLOAT = torch.finfo(torch.float32).max
-_MOST_BINS = 2**16  # a side
-_MOST_CELLS = 2**31 - 1  # a plane: indices are int32
-
-
-def _check_tensors(input: Tensor, rois: Tensor, name: str = "input") -> None:
-    check_tensor("roi_pool", name, input, FLOATS)
-    check_companion("roi_pool", "rois", rois, input)
-    if input.dim() != 4:
-        raise ValueError(f"dml::roi_pool: {name} must have 4 dimensions (N, C, H, W), not shape {list(input.shape)}")
-    if rois.dim() != 2 or rois.shape[1] != 5:
-        raise ValueError(
-            f"dml::roi_pool: rois has shape {list(rois.shape)}. Pass a [K, 5] tensor of (batch index, x1, y1, x2, y2),"
-            " or give roi_pool() a list of one [L, 4] tensor per image"
-        )
+from .boxes import as_pair, check_bins, check_tensors, features_shape, for_backend, numbered, on_channels
+from .operator import Linear, Operator, check_tensor
 
 
 def _check(input: Tensor, rois: Tensor, scale: float, height: int, width: int) -> None:
-    _check_tensors(input, rois)
-    if not abs(scale) <= _LARGEST_FLOAT:
-        raise ValueError(f"dml::roi_pool: spatial_scale must be finite in float32, not {scale}")
-    if not (1 <= height <= _MOST_BINS and 1 <= width <= _MOST_BINS):
-        raise ValueError(f"dml::roi_pool: each side of output_size must be 1 to {_MOST_BINS}, not {(height, width)}")
+    check_tensors("roi_pool", "input", input, rois)
+    check_bins("roi_pool", scale, height, width)
 
 
 def _check_indices(tensor: Tensor, name: str, rois: Tensor, indices: Tensor) -> None:
-    _check_tensors(tensor, rois, name)
+    check_tensors("roi_pool", name, tensor, rois)
     check_tensor("roi_pool", "indices", indices, (torch.int32,))
     if indices.device != tensor.device:
         raise ValueError(f"dml::roi_pool: indices is on {indices.device}, but {name} is on {tensor.device}")
@@ -50,20 +29,9 @@ def _check_indices(tensor: Tensor, name: str, rois: Tensor, indices: Tensor) -> 
         )
 
 
-def _geometry(rois: Tensor, features: Tensor, height: int, width: int) -> Tensor:
-    """The boxes as every backend takes them, for a feature map of this size."""
-    if max(height, width, height * width) > _MOST_CELLS:
-        raise ValueError(f"dml::roi_pool: a plane of input may have {_MOST_CELLS} cells, not {height} x {width}")
-    dtype = compute_dtype(features.dtype)
-    return (rois if rois.dtype is dtype else rois.to(dtype)).contiguous()
-
-
 def _pool(input: Tensor, rois: Tensor, scale: float, height: int, width: int, with_indices: bool) -> Any:
     _check(input, rois, scale, height, width)
-    images, _, rows, columns = input.shape
-    rois = _geometry(rois, input, rows, columns)
-    if not input.is_cpu and rois.is_cpu:
-        check_boxes("roi_pool", rois, images, scale)
+    rois = for_backend("roi_pool", rois, input, input.shape, scale)
     return backend(input).roi_pool(input, rois, scale, height, width, with_indices)
 
 
@@ -71,6 +39,7 @@ class _Pool(Operator):
     schema = (
         "roi_pool(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, SymInt pooled_width) -> Tensor"
     )
+    on_batch = classmethod(on_channels)
 
     @staticmethod
     def run(input: Tensor, rois: Tensor, scale: float, height: int, width: int) -> Tensor:
@@ -88,6 +57,7 @@ class _Pool(Operator):
 
 class _PoolWithIndices(Operator):
     schema = _Pool.schema.replace("roi_pool", "roi_pool_with_indices").replace("-> Tensor", "-> (Tensor, Tensor)")
+    on_batch = classmethod(on_channels)
 
     @staticmethod
     def run(input: Tensor, rois: Tensor, scale: float, height: int, width: int) -> tuple[Tensor, Tensor]:
@@ -109,15 +79,15 @@ class _PoolWithIndices(Operator):
         return _Gather.backward(ctx, grads[0])[0] if grads[0] is not None else None, None, None, None, None
 
     @classmethod
-    def jvp(cls, ctx: Any, *tangents: Any) -> tuple[Tensor, None]:
-        rois, indices = ctx.saved_tensors
+    def tangent(cls, ctx: Any, saved: list[Tensor], *tangents: Any) -> tuple[Tensor, None]:
+        rois, indices = saved
         if tangents[0] is None:  # only the boxes have one
             return torch.zeros_like(indices, dtype=ctx.dtype), None
         return _Gather.op(tangents[0], rois, indices), None
 
-    @classmethod
-    def on_batch(cls, batch: Tensor, *args: Any) -> tuple[Tensor, ...]:
-        return tuple(_from_channels(result, batch) for result in cls.op(_to_channels(batch), *args))
+
+def _on_indexed_channels(operator: Any, batch: Tensor, rois: Tensor, indices: Tensor, *sizes: int) -> Tensor:
+    return on_channels(operator, batch, rois, indices.repeat(1, len(batch), 1, 1), *sizes)
 
 
 class _Scatter(Linear):
@@ -125,20 +95,19 @@ class _Scatter(Linear):
         "_roi_pool_backward(Tensor grad, Tensor rois, Tensor indices, SymInt images, SymInt height, SymInt width)"
         " -> Tensor"
     )
+    on_batch = classmethod(_on_indexed_channels)
 
     @staticmethod
     def _shape(grad: Tensor, rois: Tensor, indices: Tensor, images: int, height: int, width: int) -> tuple[int, ...]:
         _check_indices(grad, "grad", rois, indices)
         if grad.shape != indices.shape:
             raise ValueError(f"dml::roi_pool: grad has shape {list(grad.shape)}, but indices {list(indices.shape)}")
-        if images < 0 or height < 0 or width < 0:
-            raise ValueError(f"dml::roi_pool: images, height and width cannot be negative: {images, height, width}")
-        return images, grad.shape[1], height, width
+        return features_shape("roi_pool", grad, images, height, width)
 
     @staticmethod
     def run(grad: Tensor, rois: Tensor, indices: Tensor, *sizes: int) -> Tensor:
         shape = _Scatter._shape(grad, rois, indices, *sizes)
-        return backend(grad).roi_pool_backward(grad, _geometry(rois, grad, *shape[2:]), indices, shape)
+        return backend(grad).roi_pool_backward(grad, for_backend("roi_pool", rois, grad, shape, 0.0), indices, shape)
 
     @staticmethod
     def fake(grad: Tensor, *args: Any) -> Tensor:
@@ -153,19 +122,15 @@ class _Scatter(Linear):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         return _Gather.op(grads[0], *ctx.saved_tensors), None, None, None, None, None
 
-    @classmethod
-    def on_batch(cls, batch: Tensor, *args: Any) -> Tensor:
-        rois, indices, *sizes = args
-        return _from_channels(cls.op(_to_channels(batch), rois, indices.repeat(1, len(batch), 1, 1), *sizes), batch)
-
 
 class _Gather(Linear):
     schema = "_roi_pool_gather(Tensor input, Tensor rois, Tensor indices) -> Tensor"
+    on_batch = classmethod(_on_indexed_channels)
 
     @staticmethod
     def run(input: Tensor, rois: Tensor, indices: Tensor) -> Tensor:
         _check_indices(input, "input", rois, indices)
-        return backend(input).roi_pool_gather(input, _geometry(rois, input, *input.shape[2:]), indices)
+        return backend(input).roi_pool_gather(input, for_backend("roi_pool", rois, input, input.shape, 0.0), indices)
 
     @staticmethod
     def fake(input: Tensor, rois: Tensor, indices: Tensor) -> Tensor:
@@ -182,11 +147,6 @@ class _Gather(Linear):
         images, _, height, width = ctx.shape
         return _Scatter.op(grads[0], *ctx.saved_tensors, images, height, width), None, None
 
-    @classmethod
-    def on_batch(cls, batch: Tensor, *args: Any) -> Tensor:
-        rois, indices = args
-        return _from_channels(cls.op(_to_channels(batch), rois, indices.repeat(1, len(batch), 1, 1)), batch)
-
 
 def _save(ctx: Any, input: Tensor, rois: Tensor, indices: Tensor) -> None:
     ctx.shape, ctx.dtype = input.shape, input.dtype
@@ -194,51 +154,43 @@ def _save(ctx: Any, input: Tensor, rois: Tensor, indices: Tensor) -> None:
     ctx.save_for_forward(rois, indices)
 
 
-def _to_channels(batch: Tensor) -> Tensor:
-    return batch.transpose(0, 1).flatten(1, 2)
-
-
-def _from_channels(result: Tensor, batch: Tensor) -> Tensor:
-    return result.unflatten(1, (batch.shape[0], batch.shape[2])).transpose(0, 1)
-
-
-def _number_boxes(boxes: list[Tensor]) -> Tensor:
-    """One [K, 5] tensor from each image's [L, 4]."""
-    if len(boxes) == 0:
-        raise ValueError("dml::roi_pool: boxes is an empty list; for no boxes pass a [0, 5] tensor")
-    rows = []
-    for image, corners in enumerate(boxes):
-        if not isinstance(corners, Tensor):
-            raise TypeError(f"dml::roi_pool: boxes[{image}] must be a tensor, unless boxes itself is one")
-        if corners.dim() != 2 or corners.size(1) != 4:
-            raise ValueError(f"dml::roi_pool: boxes[{image}] must have shape [L, 4], not {list(corners.shape)}")
-        exact = corners if corners.dtype == torch.float64 else corners.float()  # a half would round the index
-        if corners.device.type != "privateuseone" or corners.size(0) > 0:  # torch-directml cannot cat an empty part
-            rows.append(torch.cat([exact.new_full((exact.size(0), 1), image), exact], 1))
-    return torch.cat(rows) if len(rows) > 0 else boxes[0].new_empty((0, 5))
-
-
 def roi_pool(
     input: Tensor, boxes: Tensor | list[Tensor], output_size: BroadcastingList2[int], spatial_scale: float = 1.0
 ) -> Tensor:
-    """Max-pool each box of `input` [N, C, H, W] to `output_size`, as torchvision.ops.roi_pool does.
+    """Max-pool each box into a grid of bins, as torchvision.ops.roi_pool does.
 
-    `boxes` is a [K, 5] tensor of (batch index, x1, y1, x2, y2), or a list of one [L, 4] tensor per image.
-    `spatial_scale` takes their coordinates to cells of `input`.
+    Args:
+        input: Floating-point features, [N, C, H, W].
+        boxes: [K, 5] rows of (batch index, x1, y1, x2, y2), or a list of one [L, 4] tensor per image.
+        output_size: The number of bins, as an int or (height, width).
+        spatial_scale: What takes the boxes' coordinates to cells of `input`.
+
+    Returns:
+        [K, C, height, width], contiguous.
+
+    Raises:
+        ValueError: For a wrong shape or size, or a bad box on the CPU. On a GPU a bad box gives NaN.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> ramp = torch.arange(8.0).view(1, 1, 1, 8)
+        >>> roi_pool(ramp, [torch.tensor([[0.0, 0, 7, 0]])], (1, 2)).flatten().tolist()
+        [3.0, 7.0]
     """
     if has_torch_function_variadic(input, boxes):
         return handle_torch_function(roi_pool, (input, boxes), input, boxes, output_size, spatial_scale)
-    size: list[int] = output_size  # TorchScript has made a pair of it
-    if not torch.jit.is_scripting():
-        size = list(output_size) if isinstance(output_size, (list, tuple, np.ndarray)) else [output_size] * 2
-    if len(size) != 2:
-        raise ValueError(f"dml::roi_pool: output_size must be an int or (height, width), not {output_size}")
-    rois = boxes if isinstance(boxes, Tensor) else _number_boxes(boxes)
+    size = as_pair("roi_pool", output_size)
+    rois = boxes if isinstance(boxes, Tensor) else numbered("roi_pool", boxes)
     return torch.ops.dml.roi_pool(input, rois, spatial_scale, size[0], size[1])
 
 
 class RoIPool(torch.nn.Module):
-    """`roi_pool` as a module: a drop-in for torchvision.ops.RoIPool."""
+    """`roi_pool` as a module: a drop-in for torchvision.ops.RoIPool, with that function's arguments and errors.
+
+    Example:
+        >>> RoIPool(7, 1 / 16)(torch.rand(2, 8, 38, 63), torch.tensor([[1.0, 40, 30, 400, 300]])).shape
+        torch.Size([1, 8, 7, 7])
+    """
 
     def __init__(self, output_size: BroadcastingList2[int], spatial_scale: float) -> None:
         super().__init__()

@@ -1,7 +1,18 @@
 """The backend for every other device (CUDA, MPS, XPU): torch's and torchvision's kernels, on that device."""
 
+from .nms import nms
 from .resample import resample
+from .roi_align import roi_align, roi_align_backward
 from .roi_pool import roi_pool, roi_pool_backward, roi_pool_gather
 from .value_scale_2d import value_scale_2d
 
-__all__ = ["resample", "roi_pool", "roi_pool_backward", "roi_pool_gather", "value_scale_2d"]
+__all__ = [
+    "nms",
+    "resample",
+    "roi_align",
+    "roi_align_backward",
+    "roi_pool",
+    "roi_pool_backward",
+    "roi_pool_gather",
+    "value_scale_2d",
+]

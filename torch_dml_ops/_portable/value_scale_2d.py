@@ -3,7 +3,7 @@ from functools import lru_cache
 import torch
 from torch import Tensor
 
-from .._layout import compute_dtype, output_format, scaled_dtype
+from .._layout import compute_dtype, scaled_output
 
 
 @lru_cache(maxsize=256)
@@ -21,5 +21,5 @@ def beside(input: Tensor, values: Tensor | list[float]) -> Tensor:
 
 def value_scale_2d(input: Tensor, scale: Tensor | list[float], bias: Tensor | list[float], inverse: bool) -> Tensor:
     scale, bias = (beside(input, values).reshape(-1, 1, 1) for values in (scale, bias))
-    output = (input - bias).div_(scale) if inverse else torch.addcmul(bias, input, scale)
-    return output.to(scaled_dtype(input.dtype)).contiguous(memory_format=output_format(input))
+    output = scaled_output(input, inverse)
+    return torch.div(input - bias, scale, out=output) if inverse else torch.addcmul(bias, input, scale, out=output)

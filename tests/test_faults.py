@@ -1,0 +1,140 @@
+"""A driver may get any one kernel wrong, or refuse it. The faults are injected on the way to the real DirectML."""
+
+import ctypes
+import warnings
+
+import pytest
+import torch
+from support import ROOT, SAMPLES
+
+import torch_dml_ops as dml
+from torch_dml_ops import _mends
+from torch_dml_ops.__main__ import _results
+from torch_dml_ops._directml import bridge, descriptors, route, shader
+from torch_dml_ops._directml.adapter import Adapter
+from torch_dml_ops._directml.com import DirectMLError
+from torch_dml_ops._directml.device import BUFFERS, Device
+from torch_dml_ops._directml.probes import PROBES
+
+_mends.kernels()  # some bring shaders
+
+
+def run_everything(device):
+    results = []
+    for sample in SAMPLES:
+        results += _results(sample, sample.input.to(device))
+    torch.use_deterministic_algorithms(True)
+    try:
+        results += _results(SAMPLES[0], SAMPLES[0].input.to(device))
+    finally:
+        torch.use_deterministic_algorithms(False)
+    return results
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return run_everything("cpu")
+
+
+def spoil_descriptor(monkeypatch, kernel, fault):
+    compile = Device.compile
+
+    def spoiled(self, descriptor):
+        if descriptor.name == kernel and fault == "failed creation":
+            descriptor.operator_type = 0
+        elif descriptor.name == kernel:
+            for field, _ in descriptor._fields_:
+                if field in ("Scale", "SpatialScale"):
+                    setattr(descriptor, field, getattr(descriptor, field) / 2)
+                elif field == "InterpolationMode":
+                    descriptor.InterpolationMode ^= 1
+        return compile(self, descriptor)
+
+    monkeypatch.setattr(Device, "compile", spoiled)
+
+
+def spoil_shader(monkeypatch, kernel, fault):
+    pipeline, make_step = Device.pipeline, Adapter.shader
+
+    def refused(self, code):
+        return pipeline(self, code[:64] if code is shader.load(kernel).code else code)
+
+    def halved(self, name, threads, /, **fields):
+        """The shader is told of half the work."""
+        sizes = {key: fields[key] // 2 for key in ("count", "boxes", "threads", "last_add") if key in fields}
+        return make_step(self, name, threads, **fields | (sizes if name == kernel else {}))
+
+    monkeypatch.setattr(*(Device, "pipeline", refused) if fault == "failed creation" else (Adapter, "shader", halved))
+
+
+def test_every_kernel_has_a_probe_and_passes_it(directml, new_adapter, expected, no_warnings):
+    shaders = {path.stem for path in (ROOT / "csrc/shaders").glob("*.hlsl")}
+    declared = {each.name for each in vars(descriptors).values() if hasattr(each, "operator_type")}
+    assert set(PROBES) == shaders | declared
+    torch.testing.assert_close(run_everything(directml), expected, rtol=1e-5, atol=1e-4)
+    assert route.adapter_or_reason(directml).faults == dict.fromkeys(PROBES, "")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("fault", ["wrong values", "failed creation"])
+@pytest.mark.parametrize("kernel", PROBES)
+def test_one_kernel_falls_back_alone(directml, new_adapter, monkeypatch, expected, kernel, fault):
+    (spoil_descriptor if kernel.isupper() else spoil_shader)(monkeypatch, kernel, fault)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(2):
+            torch.testing.assert_close(run_everything(directml), expected, rtol=1e-5, atol=1e-4)
+    (message,) = [str(each.message) for each in caught]
+    assert f"kernel {kernel} {'cannot be created' if fault == 'failed creation' else 'gave wrong values'}" in message
+    assert ("a shader stands in" if kernel.isupper() else "goes through the CPU") in message
+
+    faults = route.adapter_or_reason(directml).faults
+    working = {name for name, each in faults.items() if not each}
+    # Another kernel stops only if its operator cannot do without this one.
+    assert working >= {name for name in PROBES if name not in (kernel, *NEEDED_BY.get(kernel, ()))}
+
+
+NEEDED_BY = {
+    "clear": ["roi_pool_backward", "roi_pool_backward_ordered", "roi_align_backward"],
+    "roi_pool": ["ROI_POOLING"],
+    "roi_pool_plan": ["ROI_POOLING", "roi_pool"],
+}
+
+
+def test_a_probe_leaves_the_users_state_alone(directml, new_adapter):
+    x, state = SAMPLES[0].input.to(directml), torch.get_rng_state()
+    with torch.inference_mode(), torch.device("meta"):
+        for call in (dml.roi_pool, dml.roi_align):
+            call(x, torch.zeros(1, 5, device="cpu"), 2)
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_the_carrier_has_room_for_many_steps(directml):
+    adapter, tensors = route.adapter_or_reason(directml), [torch.ones(3).to(directml) for _ in range(100)]
+    adapter.run(*(adapter.shader("clear", 2, output=tensor, count=2) for tensor in tensors))
+    assert all(tensor.tolist() == [0, 0, 1] for tensor in tensors)
+
+
+def describe_split(count):
+    """DML_SPLIT_OPERATOR_DESC, for an int32 tensor of 2 * count values."""
+    fields = {"Input": ctypes.c_void_p, "Count": ctypes.c_uint32, "Outputs": ctypes.c_void_p, "Axis": ctypes.c_uint32}
+    whole, part = (descriptors.tensor(torch.int32, (1, 1, 1, size)) for size in (2 * count, 2))
+    parts = (descriptors.TensorDesc * count)(*[part.contents] * count)
+    split = descriptors._operator("SPLIT", 62, **fields)
+    split.keeps = whole, part, parts
+    return split(ctypes.addressof(whole.contents), count, ctypes.addressof(parts), 3)
+
+
+def test_several_integer_outputs_and_errors_past_the_carriers_room(directml, new_adapter):
+    adapter, whole = route.adapter_or_reason(directml), torch.arange(4, dtype=torch.int32).to(directml)
+    adapter.faults["SPLIT"] = ""
+    parts = [torch.empty(2, dtype=torch.int32, device=directml) for _ in range(2)]
+    step = adapter.operator(describe_split, (2,), [whole], parts)
+    adapter.run(step)
+    assert [part.tolist() for part in parts] == [[0, 1], [2, 3]]
+
+    with pytest.raises(ValueError, match=f"room for {BUFFERS} tensors"):
+        adapter.operator(describe_split, (2,), [whole] * BUFFERS, parts)
+    for steps in ([step, step], [bridge.step([whole], dispatchable=step[0].dispatchable, inputs=2**32 - 1, outputs=2)]):
+        with pytest.raises(DirectMLError, match="0x80070057"):
+            adapter.run(*steps)

@@ -1,0 +1,78 @@
+"""torchvision's own callers of roi_align and nms, under patch()."""
+
+import pytest
+import torch
+import torchvision
+from boxes import random_boxes
+from support import assert_equal, detector_inputs
+from torchvision import ops
+
+import torch_dml_ops as dml
+from torch_dml_ops import _cpu
+
+
+def pooled_and_gradients(device):
+    torch.manual_seed(0)
+    levels = {str(i): torch.randn(2, 5, 64 >> i, 80 >> i).to(device).requires_grad_() for i in range(3)}
+    boxes = [random_boxes(kind, 30, (1, 1, 512, 640), 1, 0)[:, 1:].to(device) for kind in ("small", "fractional")]
+    pooled = ops.MultiScaleRoIAlign(list(levels), 3, 2)(levels, boxes, [(512, 640)] * 2)
+    return [each.cpu() for each in (pooled, *torch.autograd.grad(pooled, list(levels.values()), pooled.detach()))]
+
+
+def kept(device):
+    torch.manual_seed(0)
+    boxes = random_boxes("fractional", 300, (1, 1, 99, 99), 1, 0)[:, 1:]
+    return ops.batched_nms(boxes.to(device), torch.rand(300).to(device), torch.randint(3, [300]).to(device), 0.4).cpu()
+
+
+@pytest.mark.filterwarnings("ignore:.*(nonzero|unique).*not currently supported on the DML backend")
+@pytest.mark.parametrize("call", [pooled_and_gradients, kept])
+def test_same_results(our_device, call):
+    expected = call("cpu")
+    with dml.patch():
+        torch.testing.assert_close(call(our_device), expected)
+
+
+def test_our_kernels_run(monkeypatch):
+    called = set()
+    for name in ("roi_align", "roi_align_backward", "nms"):
+        kernel = getattr(_cpu, name)
+        monkeypatch.setattr(_cpu, name, lambda *args, name=name, kernel=kernel: called.add(name) or kernel(*args))
+    with dml.patch():
+        pooled_and_gradients("cpu"), kept("cpu")
+    assert len(called) == 3
+
+
+def test_torch_directmls_roi_align_is_wrong_on_a_small_box(directml):
+    args = torch.arange(8.0).view(1, 1, 1, 8).to(directml), torch.tensor([[0, 3, 0, 3.5, 1]]).to(directml), 1, 1.0, 2
+    assert ops.roi_align(*args).item() == 3.25
+    with dml.patch():
+        assert ops.roi_align(*args).item() == 3.5
+
+
+@pytest.mark.parametrize("pool", [ops.roi_pool, ops.roi_align])
+@pytest.mark.parametrize("size", [2, (0, 2)])
+def test_an_image_without_boxes_and_an_output_without_bins(our_device, pool, size):
+    def run(device):
+        x = torch.arange(64.0).view(2, 2, 4, 4).to(device).requires_grad_()
+        output = pool(x, [torch.zeros(0, 4).to(device), torch.tensor([[0.0, 1, 3, 3]]).to(device)], size)
+        return output.cpu(), torch.autograd.grad(output, x, output.detach())[0].cpu()
+
+    expected = run("cpu")
+    with dml.patch():
+        torch.testing.assert_close(run(our_device), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_quantized_inputs_keep_torchvisions_kernels():
+    x, rois = detector_inputs()
+    rois[:, 0] = 0
+    x, rois = (torch.quantize_per_tensor(each, step, 0, torch.quint8) for each, step in ((x[:1], 0.01), (rois, 1.0)))
+
+    def run():
+        return torchvision.ops.roi_align(x, rois, 2).int_repr(), ops.nms(rois[:, 1:], rois[:, 1], 0.3)
+
+    expected = run()
+    with dml.patch():
+        for actual, right in zip(run(), expected, strict=True):
+            assert_equal(actual, right)

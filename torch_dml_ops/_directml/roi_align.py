@@ -1,0 +1,76 @@
+"""Shaders alone: docs/directml.md says why ROI_ALIGN1 and ROI_ALIGN_GRAD are not used."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _cpu
+from .adapter import Adapter, words
+from .fallback import Unsupported
+from .probes import HALF_AND_SINGLE, Pair, noise, probes
+from .roi_pool import PROBED_SHAPE, geometry, probed_boxes
+from .route import MOST_READS, or_through, output_like
+from .sums import cleared, narrowed
+
+_SAMPLES_PER_DISPATCH = 2**16  # by one thread of the ordered backward
+
+
+def _fields(shape: Sequence[int], pooled: Tensor, rois: Tensor, scale: float, ratio: int, aligned: bool) -> Any:
+    if not ratio and shape[2] * shape[3] > MOST_READS:
+        raise Unsupported("sampling_ratio is adaptive, and a plane of the input has more than 2^22 cells")
+    sampling = {"rois": rois.to(pooled.device), "spatial_scale": scale, "ratio": ratio, "aligned": aligned, "zero": 0}
+    return geometry(shape, pooled) | sampling
+
+
+@or_through(_cpu.roi_align)
+def roi_align(
+    adapter: Adapter, input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool
+) -> Tensor:
+    output = output_like(input, (rois.shape[0], input.shape[1], height, width), input.dtype)
+    if output.numel():
+        features = input.contiguous() if input.numel() else None
+        fields = _fields(input.shape, output, rois, scale, ratio, aligned)
+        adapter.run(adapter.shader("roi_align", words(output), input=features, output=output, **fields))
+    return output
+
+
+def _sums(adapter: Adapter, grad: Tensor, rois: Tensor, scale: float, shape: Any, ratio: int, aligned: bool) -> Tensor:
+    sums = cleared(adapter, output_like(grad, shape, torch.float32))
+    if not (sums.numel() and grad.numel()):
+        return sums
+    fields = _fields(shape, grad, rois, scale, ratio, aligned) | {"input": grad.contiguous(), "output": sums}
+    if not torch.are_deterministic_algorithms_enabled():
+        adapter.run(
+            adapter.shader("roi_align_backward", grad.numel(), threads=grad.numel(), first_bin=0, bin_count=1, **fields)
+        )
+        return sums
+    # One thread for each channel takes the bins in order. An adaptive box has at most two samples a cell on a side.
+    bins = grad.shape[2] * grad.shape[3]
+    per_box = ratio**2 * bins or (2 * shape[2] + grad.shape[2]) * (2 * shape[3] + grad.shape[3])
+    span, total = max(_SAMPLES_PER_DISPATCH * bins // per_box, 1), len(grad) * bins
+    for first in range(0, total, span):
+        run = {"threads": shape[1], "first_bin": first, "bin_count": min(span, total - first)}
+        adapter.run(adapter.shader("roi_align_backward", shape[1], **run, **fields))
+    return sums
+
+
+@or_through(_cpu.roi_align_backward)
+def roi_align_backward(
+    adapter: Adapter, grad: Tensor, rois: Tensor, scale: float, shape: tuple[int, ...], ratio: int, aligned: bool
+) -> Tensor:
+    return narrowed(adapter, _sums(adapter, grad, rois, scale, shape, ratio, aligned), grad.dtype)
+
+
+@probes("roi_align")
+def _(adapter: Adapter) -> Iterator[Pair]:
+    for dtype, sampling in zip(HALF_AND_SINGLE, [(2, False), (0, True)], strict=True):
+        yield from roi_align.both_ways(adapter, noise(PROBED_SHAPE, dtype), probed_boxes(), 0.5, 2, 7, *sampling)
+
+
+@probes("roi_align_backward")
+def _(adapter: Adapter) -> Iterator[Pair]:
+    for dtype, sampling in zip(HALF_AND_SINGLE, [(2, False), (0, True)], strict=True):
+        grad, args = noise((4, 3, 2, 7), dtype), (probed_boxes(), 0.5, PROBED_SHAPE, *sampling)
+        yield _sums(adapter, grad.to(adapter.device), *args).cpu(), _cpu.roi_align_backward(grad.float(), *args)

@@ -1,0 +1,54 @@
+"""Calls that between them reach every operator and every DirectML kernel. The self-check and the tests run them all."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._directml.probes import noise
+
+ops = torch.ops.dml
+
+
+@dataclass(eq=False)
+class Sample:
+    name: str
+    op: Any
+    input: Tensor  # exact in float16
+    rest: tuple[Any, ...]  # the other arguments
+
+    def __call__(self, input: Tensor) -> Tensor:
+        """The first result for this input, with the other tensors on its device."""
+        result = self.op(input, *(arg.to(input.device) if isinstance(arg, Tensor) else arg for arg in self.rest))
+        return result if isinstance(result, Tensor) else result[0]
+
+
+def _calls() -> Iterator[tuple[Any, ...]]:
+    x, grad = noise((2, 3, 6, 8), torch.float16).float(), noise((3, 3, 2, 3), torch.float16).float()
+    rois = x.new_tensor([[0, 2, 1, 13, 9], [0, 1, 5, 7, 7], [1, -9, 3, 20, 30]])  # plain, on halves, partly outside
+    indices = noise(grad.shape, torch.uint8).int() // 8 - 1
+    per_channel, shared = x.new_tensor([0.5, 1, 2]), x.new_tensor([0.25])
+    corners = (noise((12, 2, 2), torch.float16) * 8).float().sort(1).values.flatten(1)
+
+    yield "", ops.roi_pool, x, rois, 0.5, 2, 3
+    yield "", ops.roi_pool_with_indices, x, rois, 0.5, 2, 3
+    yield "", ops._roi_pool_backward, grad, rois, indices, 2, 6, 8
+    yield "", ops._roi_pool_gather, x, rois, indices
+    yield "", ops.roi_align, x, rois, 0.5, 2, 3, 2, False
+    yield "adaptive", ops.roi_align, x, rois, 0.5, 2, 3, -1, True
+    yield "", ops._roi_align_backward, grad, rois, 0.5, 2, 6, 8, 2, True
+    yield "", ops.nms, corners, noise([12]), 0.25
+    yield "nearest", ops.resample, x, [2.0, 2.0]
+    yield "cropped", ops.resample, x, [0.7, 2.0, 1.3], "linear", [2, 9, 5], "asymmetric"
+    yield "linear", ops.resample, x, None, "linear", [9, 5], "half_pixel"
+    yield "align_corners", ops.resample, x, None, "linear", [9, 5], "align_corners"
+    yield "", ops._resample_backward, x, None, "linear", [5, 7], "half_pixel"
+    yield "", ops.value_scale_2d, x, 0.3, [1.0, 2.0, 3.0]
+    yield "", ops.value_scale_2d_tensor, x, per_channel, shared
+    yield "", ops._normalize, x, shared, per_channel
+
+
+def samples() -> list[Sample]:
+    return [Sample(f"{op.__name__} {form}".strip(), op.default, x, tuple(rest)) for form, op, x, *rest in _calls()]
