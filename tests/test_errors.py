@@ -50,7 +50,7 @@ CASES = [
     (lambda x: ops.resample(x), "scales or size must cover"),
     (lambda x: ops.resample(x, [1] * 5), "scales or size must cover the last 1 to 4"),
     (lambda x: ops.resample(x, [2], size=[8, 8]), "scales covers 1 axes, but size covers 2"),
-    (lambda x: ops.resample(x, [2], "bilinear"), "mode must be 'nearest' or 'linear'"),
+    (lambda x: ops.resample(x, [2], "bilinear"), "mode must be one of .*'cubic-antialias'"),
     (lambda x: ops.resample(x, [2], coordinates="edge"), "coordinates must be one of"),
     (lambda x: ops._resample_backward(x, None, "linear", [0], "half_pixel"), "axis 3 cannot be empty"),
     (lambda x: ops._resample_backward(x, [2.0], "linear", [2, 2], "half_pixel"), "scales covers 1 axes"),

@@ -5,7 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from . import _cpu, _directml, _portable
-from ._sampling import Axis, Rule
+from ._planning.sampling import Axis, Rule
 
 
 class Backend(Protocol):

@@ -7,10 +7,17 @@
 
 #include "support.h"
 
-template <class T, int N> struct VectorOf {
-  typedef T type __attribute__((vector_size(N * sizeof(T))));
-};
+template <class T, int N> struct VectorOf { typedef T type __attribute__((vector_size(N * sizeof(T)))); };
 template <class T, int N> using Vec = typename VectorOf<T, N>::type;
+
+// The floats in a vector. Tests set it, so as to run the widest form on any processor.
+#if defined(DML_WIDTH)
+constexpr int64_t kWidth = DML_WIDTH;
+#elif defined(__AVX512F__)
+constexpr int64_t kWidth = 16;
+#else
+constexpr int64_t kWidth = 8;
+#endif
 
 using Half = _Float16;
 enum class BFloat16 : uint16_t {};
@@ -19,12 +26,8 @@ template <class A, class B> constexpr bool kSame = false;
 template <class A> constexpr bool kSame<A, A> = true;
 
 // The type that a stored T is computed in.
-template <class T> struct RealOf {
-  using type = float;
-};
-template <> struct RealOf<double> {
-  using type = double;
-};
+template <class T> struct RealOf { using type = float; };
+template <> struct RealOf<double> { using type = double; };
 template <class T> using Real = typename RealOf<T>::type;
 
 enum Dtype : int64_t { kFloat32, kFloat64, kFloat16, kBFloat16, kUint8 };
@@ -62,19 +65,20 @@ template <int N, class T> INLINE Vec<Real<T>, N> load(const T* from) {
   else return __builtin_convertvector(load_raw<N>(from), Result);
 }
 
-// Rounds to the nearest T.
+// Rounds to the nearest T, which for uint8 is at most 255 and at least 0.
 template <int N, class T> INLINE void store(T* to, Vec<Real<T>, N> value) {
-  if constexpr (kSame<T, float> && N > 8) {
+  if constexpr (kSame<T, float> && N > kWidth) {
     // Left alone, the compiler shuffles these stores, and out of order they run at half the speed.
-    typedef float Unaligned __attribute__((vector_size(32), aligned(4)));
+    typedef float Unaligned __attribute__((vector_size(4 * kWidth), aligned(4)));
 #pragma GCC unroll 4
-    for (int i = 0; i < N; i += 8) *(volatile Unaligned*)(to + i) = load_raw<8>((const float*)&value + i);
+    for (int i = 0; i < N; i += kWidth) *(volatile Unaligned*)(to + i) = load_raw<kWidth>((const float*)&value + i);
   } else if constexpr (kSame<T, BFloat16>) {
     auto bits = (Vec<uint32_t, N>)value;
     bits = value == value ? (bits + 0x7fff + (bits >> 16 & 1)) >> 16 : splat<N>(0x7fc0u);
     store_raw(to, __builtin_convertvector(bits, Vec<uint16_t, N>));
   } else if constexpr (kSame<T, uint8_t>) {
-    store_raw(to, __builtin_convertvector(__builtin_convertvector(value + 0.5f, Vec<int32_t, N>), Vec<T, N>));
+    auto whole = __builtin_convertvector(value + 0.5f, Vec<int32_t, N>);
+    store_raw(to, __builtin_convertvector(clamp(whole, splat<N>(0), splat<N>(255)), Vec<T, N>));
   } else {
     store_raw(to, __builtin_convertvector(value, Vec<T, N>));
   }
@@ -87,10 +91,12 @@ template <class T> INLINE void for_vectors(const T* output, int64_t count, auto 
     for (int64_t i = 0; i < count; ++i) body.template operator()<1>(i);
     return;
   }
-  int64_t i = -uintptr_t(output) / sizeof(T) % 8;
-  if (i) body.template operator()<8>(0);
-  for (; i + 32 <= count; i += 32) body.template operator()<32>(i);
-  for (; i < count; i += 8) body.template operator()<8>(min(i, count - 8));
+  if constexpr (kWidth > 8)
+    if (count < kWidth) return body.template operator()<8>(0), body.template operator()<8>(count - 8);
+  int64_t i = -uintptr_t(output) / sizeof(T) % kWidth;
+  if (i) body.template operator()<kWidth>(0);
+  for (; i + 4 * kWidth <= count; i += 4 * kWidth) body.template operator()<4 * kWidth>(i);
+  for (; i < count; i += kWidth) body.template operator()<kWidth>(min(i, count - kWidth));
 }
 
 template <class In, class Out> INLINE void convert(const In* from, Out* to, int64_t size) {
@@ -116,11 +122,23 @@ INLINE void transpose(auto quad, auto take) {
   }
 }
 
-// from[index]. A Reach of 8 or 16 promises that every index is below it and that so many elements
-// can be read, which allows a permute in place of eight loads.
-template <int Reach, class R> INLINE Vec<R, 8> lookup(const R* from, const int32_t* index) {
 #ifdef __AVX2__
-  if constexpr (Reach && kSame<R, float>) {
+template <class R> constexpr bool kPermutes = kSame<R, float>;
+#else
+template <class R> constexpr bool kPermutes = false;
+#endif
+
+// from[index]. A Reach of one or two times kWidth promises that every index is below it and that so many
+// elements can be read, which allows a permute in place of a load for each lane.
+template <int Reach, class R> INLINE Vec<R, kWidth> lookup(const R* from, const int32_t* index) {
+#if defined(__AVX512F__)
+  if constexpr (Reach && kPermutes<R> && kWidth == 16) {
+    __m512i lanes = _mm512_loadu_si512(index);
+    if constexpr (Reach == 16) return _mm512_permutexvar_ps(lanes, _mm512_loadu_ps(from));
+    return _mm512_permutex2var_ps(_mm512_loadu_ps(from), lanes, _mm512_loadu_ps(from + 16));
+  }
+#elif defined(__AVX2__) && !defined(DML_WIDTH)
+  if constexpr (Reach && kPermutes<R>) {
     __m256i lanes = _mm256_loadu_si256((const __m256i*)index);
     __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps(from), lanes);
     if constexpr (Reach == 8) return low;
@@ -128,21 +146,23 @@ template <int Reach, class R> INLINE Vec<R, 8> lookup(const R* from, const int32
     return _mm256_blendv_ps(low, high, (__m256)_mm256_slli_epi32(lanes, 28));
   }
 #endif
-  return Vec<R, 8>{from[index[0]], from[index[1]], from[index[2]], from[index[3]],
-                   from[index[4]], from[index[5]], from[index[6]], from[index[7]]};
+  R values[kWidth];
+  for (int lane = 0; lane < kWidth; ++lane) values[lane] = from[index[lane] & (Reach - 1)];  // as a permute wraps
+  return load_raw<kWidth>(values);
 }
 
-// a * from[index] + b * from[index + 1], in half the loads of two lookups.
-INLINE Vec<float, 8> blend_pairs(const float* from, const int32_t* index, Vec<float, 8> a, Vec<float, 8> b) {
-  auto pair = [&](int lane) INLINE_LAMBDA {
-    double both;
-    memcpy(&both, from + uint32_t(index[lane]), sizeof both);
-    return both;
-  };
-  auto x = (Vec<float, 8>)Vec<double, 4>{pair(0), pair(1), pair(4), pair(5)};
-  auto y = (Vec<float, 8>)Vec<double, 4>{pair(2), pair(3), pair(6), pair(7)};
-  return a * __builtin_shufflevector(x, y, 0, 2, 8, 10, 4, 6, 12, 14) +
-         b * __builtin_shufflevector(x, y, 1, 3, 9, 11, 5, 7, 13, 15);
+// The sums of neighbouring lanes: in each half of the result two of a's, and then two of b's.
+template <class V> INLINE V add_pairs(V a, V b) {
+  return __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +
+         __builtin_shufflevector(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+}
+
+INLINE bool has_nan(auto values) {
+  auto unordered = values != values;
+  uint64_t words[sizeof values / 8], any = 0;
+  memcpy(words, &unordered, sizeof words);
+  for (uint64_t word : words) any |= word;
+  return any;
 }
 
 constexpr int64_t kStreamedBytes = 8 << 20;

@@ -1,60 +1,49 @@
-// resample and its adjoint over the last four axes, from the tables of csrc/cpu/resample_axis.h.
+// Applies a table of torch_dml_ops/_planning/tables.py to each of the last four axes.
 // Each output gathers its own sum, so the result repeats bit for bit.
 #include "common.hlsli"
 
-// For each resampled axis: every sample's cell, then its fraction, then every cell's first sample.
+// The weight 1. Then for each table: every output's first input, where each one's weights start, and the weights.
 RWStructuredBuffer<uint> tables : register(u2);
 cbuffer Call : register(b0) {
-  uint cells0, samples0, start0, copy0;
-  uint cells1, samples1, start1, copy1;
-  uint cells2, samples2, start2, copy2;
-  uint cells3, samples3, start3, copy3;
-  uint count, dtype, is_linear, adjoint;
+  uint inputs0, outputs0, table0;  // where its table starts, or 0 for an axis that is only copied
+  uint inputs1, outputs1, table1;
+  uint inputs2, outputs2, table2;
+  uint inputs3, outputs3, table3;
+  uint count, input_dtype, output_dtype;
 };
 
-uint in_size(uint4 axis) { return adjoint ? axis.y : axis.x; }
-
-// Takes the next index off the end of `rest`. Returns it, and the range of inputs that it reads.
-uint3 next_taps(uint4 axis, inout uint rest) {
-  uint size = adjoint ? axis.x : axis.y, i = rest % size, first_sample = axis.z + 2 * axis.y;
-  rest /= size;
-  if (axis.w) return uint3(i, i, i + 1);
-  if (adjoint) return uint3(i, tables[first_sample + max(i, is_linear) - is_linear], tables[first_sample + i + 1]);
-  uint cell = tables[axis.z + i];
-  return uint3(i, cell, min(cell + 1 + is_linear, axis.x));
+// Takes the next index off the end of `rest`. Returns its first input, its number of taps, and where their weights are.
+uint3 next_taps(uint outputs, uint table, inout uint rest) {
+  uint i = rest % outputs;
+  rest /= outputs;
+  if (!table) return uint3(i, 1, 0);
+  uint start = tables[table + outputs + i];
+  return uint3(tables[table + i], tables[table + outputs + i + 1] - start, table + 2 * outputs + 1 + start);
 }
 
-float weight(uint4 axis, uint i, uint j) {
-  if (axis.w) return 1;
-  uint at = axis.z + (adjoint ? j : i);
-  float fraction = asfloat(tables[at + axis.y]);
-  return tables[at] == (adjoint ? i : j) ? 1 - fraction : fraction;
-}
+float weight(uint3 taps, uint t) { return asfloat(tables[taps.z + t]); }
 
 float element(uint rest) {
-  uint4 axis0 = uint4(cells0, samples0, start0, copy0);
-  uint4 axis1 = uint4(cells1, samples1, start1, copy1);
-  uint4 axis2 = uint4(cells2, samples2, start2, copy2);
-  uint4 axis3 = uint4(cells3, samples3, start3, copy3);
-  uint3 d = next_taps(axis3, rest);
-  uint3 c = next_taps(axis2, rest);
-  uint3 b = next_taps(axis1, rest);
-  uint3 a = next_taps(axis0, rest);
+  uint3 d = next_taps(outputs3, table3, rest);
+  uint3 c = next_taps(outputs2, table2, rest);
+  uint3 b = next_taps(outputs1, table1, rest);
+  uint3 a = next_taps(outputs0, table0, rest);
   float sum = 0;
-  [loop] for (uint i = a.y; i < a.z; ++i)
-    [loop] for (uint j = b.y; j < b.z; ++j)
-      [loop] for (uint k = c.y; k < c.z; ++k) {
-        uint row = (((rest * in_size(axis0) + i) * in_size(axis1) + j) * in_size(axis2) + k) * in_size(axis3);
+  [loop] for (uint i = 0; i < a.y; ++i)
+    [loop] for (uint j = 0; j < b.y; ++j)
+      [loop] for (uint k = 0; k < c.y; ++k) {
+        uint row = (((rest * inputs0 + a.x + i) * inputs1 + b.x + j) * inputs2 + c.x + k) * inputs3 + d.x;
         float across = 0;
-        [loop] for (uint l = d.y; l < d.z; ++l) across += weight(axis3, d.x, l) * read_input(row + l, dtype);
-        sum += weight(axis0, a.x, i) * weight(axis1, b.x, j) * weight(axis2, c.x, k) * across;
+        [loop] for (uint l = 0; l < d.y; ++l) across += weight(d, l) * read_input(row + l, input_dtype);
+        sum += weight(a, i) * weight(b, j) * weight(c, k) * across;
       }
-  return sum;
+  return output_dtype == UINT8 ? clamp(sum, 0.0, 255.0) : sum;
 }
 
 THREADS void main(uint3 id : SV_DispatchThreadID) {
-  uint at = thread_number(id), first = at << dtype, word = 0;
+  uint at = thread_number(id), first = at << output_dtype, word = 0;
   if (first >= count) return;
-  [loop] for (uint i = first; i < min(first + (1u << dtype), count); ++i) word |= encode(element(i), i, dtype);
+  [loop] for (uint i = first; i < min(first + (1u << output_dtype), count); ++i)
+    word |= encode(element(i), i, output_dtype);
   output[at] = word;
 }

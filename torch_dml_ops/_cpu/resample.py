@@ -1,59 +1,75 @@
 import math
-from ctypes import c_double, c_int64, c_void_p
-from functools import lru_cache
-from typing import Any
+from ctypes import c_int64, c_void_p
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .._layout import output_format
 from .._native import structure
-from .._sampling import Axis, Rule, output_shape
+from .._planning.cache import cache_by_bytes
+from .._planning.filters import tables_of
+from .._planning.sampling import Axis, Rule, output_shape, resized_format
+from .._planning.tables import Table
+from .._portable.resample import resample as axis_by_axis
 from .core import kernel
 
 _AXES = 5
 _CPU = torch.device("cpu")
-_Rule = structure("Rule", linear=c_int64, coordinates=c_int64, fused=c_int64)
-_AxisSpec = structure("AxisSpec", cells=c_int64, samples=c_int64, scale=c_double)
-_resample = kernel("resample", input=c_void_p, output=c_void_p, adjoint=c_int64, rule=_Rule, axes=_AxisSpec * _AXES)
-_place_samples = kernel("place_samples", rule=_Rule, axis=_AxisSpec, cells=c_void_p, fractions=c_void_p)
-
-# torch's Linux builds fuse the multiply and subtract that place a half-pixel sample, and its Windows
-# builds do not. That moves a few nearest samples to the next cell, such as number 20 of 41 from 2.
-_probe = torch.arange(2, dtype=torch.float32, device="cpu").view(1, 1, 2)
-_FUSED = bool(torch.nn.functional.interpolate(_probe, 41, mode="nearest-exact")[0, 0, 20])
+_Table = structure(
+    "Table", inputs=c_int64, outputs=c_int64, most_taps=c_int64, first=c_void_p, starts=c_void_p, weights=c_void_p
+)
+_resample = kernel("resample", input=c_void_p, output=c_void_p, axes=_Table * _AXES)
 
 
-def place_samples(axis: Axis, rule: Rule, dtype: torch.dtype = torch.float32) -> tuple[np.ndarray, np.ndarray]:
-    """Each sample's cell, and the weight of the cell after it."""
-    cells, fractions = np.empty(axis.samples, np.int32), np.empty(axis.samples, np.float64)
-    tables = {"cells": cells.ctypes.data, "fractions": fractions.ctypes.data}
-    _place_samples(dtype, rule=_Rule(**rule._asdict(), fused=_FUSED), axis=_AxisSpec(**axis._asdict()), **tables)
-    return cells, fractions
+class _Plan(NamedTuple):
+    shape: tuple[int, ...]  # the output's
+    layout: torch.memory_format  # the one that the kernel works in
+    returned_layout: torch.memory_format
+    axes: Any  # the kernel's, which point into `tables`
+    tables: dict[int, Table]
+    by_axis: bool
+
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for table in self.tables.values())
 
 
-@lru_cache(maxsize=256)
+def _described(size: int, table: Table | None = None) -> Any:
+    if table is None:
+        return _Table(inputs=size, outputs=size, most_taps=1)
+    arrays = {name: getattr(table, name).ctypes.data for name in ("first", "starts", "weights")}
+    return _Table(inputs=size, outputs=table.outputs, most_taps=table.most_taps, **arrays)
+
+
+@cache_by_bytes
 def _plan(
-    shape: torch.Size, layout: torch.memory_format, axes: tuple[Axis, ...], rule: Rule, adjoint: bool
-) -> tuple[tuple[int, ...], dict[str, Any]]:
-    """The output's shape, and the end of the kernel's call: the rule, and the axes in memory order."""
-    leading = shape[: -len(axes)]
+    shape: torch.Size, strides: tuple[int, ...], dtype: torch.dtype, axes: tuple[Axis, ...], rule: Rule, adjoint: bool
+) -> _Plan:
+    like, new_shape = torch.empty_strided(shape, strides, device="meta"), output_shape(shape, axes, adjoint)
+    tables = tables_of(axes, rule, adjoint, dtype) if like.numel() else {}
+    # A channels_last input may need a contiguous result. The smaller of the two is copied.
+    layout = returned_layout = resized_format(like)
+    if layout is torch.contiguous_format and math.prod(new_shape) < like.numel():
+        layout = output_format(like)
+
+    order = [-len(shape), *range(2 - len(shape), 0), 1 - len(shape)]
     if layout is torch.contiguous_format:
-        in_memory = [Axis(math.prod(leading), math.prod(leading)), *axes]
-    else:
-        batch, channels, *spatial = [Axis(size, size) for size in leading] + list(axes)
-        in_memory = [batch, *spatial, channels]
-    specs = (_AxisSpec * _AXES)(*(_AxisSpec(**axis._asdict()) for axis in ([Axis(1, 1)] * _AXES + in_memory)[-_AXES:]))
-    fields = {"adjoint": adjoint, "rule": _Rule(**rule._asdict(), fused=_FUSED), "axes": specs}
-    return output_shape(shape, axes, adjoint), fields
+        order = list(range(-len(axes), 0))
+    leading = [_described(1)] * _AXES + [_described(math.prod(shape[: -len(order)]))]
+    in_memory = (leading + [_described(shape[dim], tables.get(dim)) for dim in order])[-_AXES:]
+    # One pass multiplies the axes' taps, which is ruinous where one shrinks far and another grows far.
+    taps = math.prod(len(tables[dim].weights) if dim in tables else size for dim, size in enumerate(shape, -len(shape)))
+    by_axis = taps > 2048 * (like.numel() + math.prod(new_shape))
+    return _Plan(new_shape, layout, returned_layout, (_Table * _AXES)(*in_memory), tables, by_axis)
 
 
 def resample(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
-    layout = output_format(input)
-    shape, fields = _plan(input.shape, layout, axes, rule, adjoint)
-    output = torch.empty(shape, dtype=input.dtype, device=_CPU, memory_format=layout)
-    if 0 not in shape:
-        input = input.contiguous(memory_format=layout)
-        _resample(input.dtype, input=input.data_ptr(), output=output.data_ptr(), **fields)
-    return output
+    plan = _plan(input.shape, input.stride(), input.dtype, axes, rule, adjoint)
+    if plan.by_axis:
+        return axis_by_axis(input, axes, rule, adjoint)
+    output = torch.empty(plan.shape, dtype=input.dtype, device=_CPU, memory_format=plan.layout)
+    if 0 not in plan.shape:
+        input = input.contiguous(memory_format=plan.layout)
+        _resample(input.dtype, input=input.data_ptr(), output=output.data_ptr(), axes=plan.axes)
+    return output if plan.layout is plan.returned_layout else output.contiguous(memory_format=plan.returned_layout)

@@ -1,8 +1,8 @@
-"""RESAMPLE where it gives the CPU's result, else RESAMPLE1 or RESAMPLE_GRAD, else a shader on the CPU's tables."""
+"""RESAMPLE where it gives the CPU's result, else RESAMPLE1 or RESAMPLE_GRAD, else a shader on the shared tables."""
 
 import math
 from collections.abc import Iterator
-from functools import lru_cache
+from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,16 +10,21 @@ import torch
 from torch import Tensor
 
 from .. import _cpu
-from .._cpu.resample import place_samples
-from .._sampling import Axis, Coordinates, Rule, output_shape
+from .._planning.cache import cache_by_bytes
+from .._planning.filters import table_of, tables_of
+from .._planning.sampling import Axis, Rule, output_shape
+from .._planning.tables import Table
 from . import descriptors
 from .adapter import SHADER_DTYPES, Adapter, words
-from .fallback import Unsupported
 from .probes import HALF_AND_SINGLE, Pair, noise, probes
-from .route import MOST_READS, or_through, output_like
+from .route import or_through, output_like
 
 _RANK = 4
 _LONGEST_AXIS = 2**20  # for the descriptors, which place samples in float32 even on a copied axis
+# Their positions round otherwise than the CPU's, which moves a weight by about 1e-7 times the length of the axis.
+_LONGEST_WEIGHTED_AXIS = 2**11
+_MOST_FUSED_TAPS = 16  # past it, each axis has its own pass
+_MOST_TAPS = 1024  # for one output, which bounds a GPU thread's work
 
 
 class _Mapping(NamedTuple):
@@ -39,13 +44,15 @@ def _mapping(axis: Axis, rule: Rule) -> _Mapping | None:
     if axis.is_copy(rule):
         return _Mapping(1.0)
     scale = axis.scale or axis.samples / axis.cells
-    if rule.coordinates is Coordinates.align_corners:
+    if rule.coordinates == "align_corners":
         scale = (axis.samples - 1) / (axis.cells - 1) if min(axis.cells, axis.samples) > 1 else 1.0
     if not 1 / _LONGEST_AXIS <= scale <= _LONGEST_AXIS:
         return None
-    if rule.linear:
-        return _Mapping(scale) if rule.coordinates is Coordinates.half_pixel else _Mapping(scale, 0.0, 0.0)
-    cells = place_samples(axis, rule)[0]
+    if rule.mode == "linear":
+        if axis.cells > _LONGEST_WEIGHTED_AXIS:
+            return None
+        return _Mapping(scale) if rule.coordinates == "half_pixel" else _Mapping(scale, 0.0, 0.0)
+    cells = table_of(axis, rule, False, torch.float32).first
     drift = np.arange(axis.samples) / scale - cells
     centred = _Mapping(scale, (drift.min() + drift.max()) / 2, 0.0)
     return next((each for each in (_Mapping(scale), centred) if each.surely_picks(cells, axis.cells)), None)
@@ -55,7 +62,9 @@ def _gradient_is_exact(axis: Axis, rule: Rule) -> bool:
     """RESAMPLE_GRAD misses the samples of a repeated edge, and rounds nearest ones its own way."""
     if axis.scale not in (0, axis.samples / axis.cells):
         return False
-    return rule.linear or (
+    if axis.samples > _LONGEST_WEIGHTED_AXIS and not axis.is_copy(rule):
+        return False
+    return rule.mode == "linear" or (
         axis.samples % axis.cells == 0 and _mapping(axis, rule) == _Mapping(axis.samples / axis.cells)
     )
 
@@ -73,57 +82,102 @@ def _describe(dtype: torch.dtype, shape: tuple[int, ...], axes: tuple[Axis, ...]
     scales, input_offsets, output_offsets = np.array(mappings, np.float32).T
     source, sampled = descriptors.tensor(dtype, cells), descriptors.tensor(dtype, samples)
     linear, nearest = descriptors.DML_INTERPOLATION_MODE_LINEAR, descriptors.DML_INTERPOLATION_MODE_NEAREST_NEIGHBOR
-    fields = linear if rule.linear else nearest, _RANK, descriptors.floats(scales)
+    mode = linear if rule.mode == "linear" else nearest
+    fields = {"InterpolationMode": mode, "Scales": descriptors.floats(scales)}
+
+    def placement(sign: int) -> dict[str, Any]:
+        return {
+            "DimensionCount": _RANK,
+            "InputPixelOffsets": descriptors.floats(sign * input_offsets),
+            "OutputPixelOffsets": descriptors.floats(sign * output_offsets),
+        }
+
     if adjoint:
         # In float16 it would keep partial sums in float16. Its offsets have the opposite sign to the forward's.
         if dtype is not torch.float32 or not all(_gradient_is_exact(axis, rule) for axis in axes):
             return None
-        offsets = descriptors.floats(-input_offsets), descriptors.floats(-output_offsets)
-        return descriptors.ResampleGrad(sampled, source, *fields, *offsets)
+        if math.prod(-(-axis.samples // axis.cells) for axis in axes) > _MOST_TAPS:
+            return None
+        return descriptors.ResampleGrad(
+            InputGradientTensor=sampled, OutputGradientTensor=source, **fields, **placement(-1)
+        )
     if output_offsets.all():  # half-pixel on every axis
-        return descriptors.Resample(source, sampled, *fields)
-    offsets = descriptors.floats(input_offsets), descriptors.floats(output_offsets)
-    return descriptors.Resample1(source, sampled, *fields, *offsets)
+        return descriptors.Resample(InputTensor=source, OutputTensor=sampled, ScaleCount=_RANK, **fields)
+    return descriptors.Resample1(InputTensor=source, OutputTensor=sampled, **fields, **placement(1))
 
 
-@lru_cache(maxsize=256)
-def _tables(axes: tuple[Axis, ...], rule: Rule, device: torch.device) -> tuple[Tensor, list[int]]:
-    """What csrc/shaders/resample.hlsl reads: one buffer of tables, and four constants for each axis."""
-    tables, constants = [np.zeros(1, np.int32)], []
-    for axis in (*[Axis(1, 1)] * _RANK, *axes)[-_RANK:]:
-        constants += [axis.cells, axis.samples, sum(map(len, tables)), axis.is_copy(rule)]
-        if not axis.is_copy(rule):
-            cells, fractions = place_samples(axis, rule)
-            first_samples = np.searchsorted(cells, np.arange(axis.cells + 1)).astype(np.int32)
-            tables += [cells, fractions.astype(np.float32).view(np.int32), first_samples]
-    return torch.from_numpy(np.concatenate(tables)).to(device), constants
+class _Pass(NamedTuple):
+    sizes: tuple[int, ...]  # of its output's last axes
+    tables: Tensor
+    constants: dict[str, int]
 
 
-@lru_cache(maxsize=256)
-def _reads_per_cell(axes: tuple[Axis, ...], rule: Rule) -> int:
-    """At most how many samples the adjoint adds into one cell."""
-    resampled = [axis for axis in axes if not axis.is_copy(rule)]
-    most = [int(np.bincount(place_samples(axis, rule)[0]).max()) for axis in resampled]
-    return math.prod(min(count * (1 + rule.linear), axis.samples) for count, axis in zip(most, resampled, strict=True))
+class _Passes(list[_Pass]):
+    @property
+    def nbytes(self) -> int:
+        return sum(each.tables.nbytes for each in self)
+
+
+def _pass(sizes: tuple[int, ...], tables: dict[int, Table], device: torch.device) -> _Pass:
+    """What csrc/shaders/resample.hlsl reads, to apply these tables to an input whose last axes have these sizes."""
+    parts, new_sizes = [np.ones(1, np.float32).view(np.int32)], []
+    constants: dict[str, int] = {}
+    for i, size in enumerate((*[1] * _RANK, *sizes)[-_RANK:]):
+        table = tables.get(i - _RANK)
+        new_sizes.append(table.outputs if table else size)
+        start = sum(map(len, parts)) if table else 0
+        constants |= {f"inputs{i}": size, f"outputs{i}": new_sizes[i], f"table{i}": start}
+        parts += [table.first, table.starts, table.weights.view(np.int32)] if table else []
+    return _Pass(tuple(new_sizes[-len(sizes) :]), torch.from_numpy(np.concatenate(parts)).to(device), constants)
+
+
+@cache_by_bytes
+def _passes(axes: tuple[Axis, ...], rule: Rule, adjoint: bool, device: torch.device) -> _Passes:
+    tables = tables_of(axes, rule, adjoint, torch.float32)
+    steps = [tables]
+    if math.prod(table.most_taps for table in tables.values()) > _MOST_FUSED_TAPS:
+        steps = [{dim: step} for dim, table in tables.items() for step in table.in_steps(_MOST_TAPS)]
+    passes, sizes = _Passes(), tuple(axis.samples if adjoint else axis.cells for axis in axes)
+    for step in steps:
+        passes.append(_pass(sizes, step, device))
+        sizes = passes[-1].sizes
+    return passes
+
+
+def _by_shader(adapter: Adapter, input: Tensor, passes: _Passes, result: Tensor) -> None:
+    for each in passes:
+        last = each is passes[-1]
+        output = result if last else output_like(input, (*input.shape[: -len(each.sizes)], *each.sizes), torch.float32)
+        step = adapter.shader(
+            "resample",
+            words(output),
+            input=input,
+            output=output,
+            tables=each.tables,
+            count=output.numel(),
+            input_dtype=SHADER_DTYPES[input.dtype],
+            output_dtype=SHADER_DTYPES[output.dtype],
+            **each.constants,
+        )
+        adapter.run(step)
+        input = output
 
 
 @or_through(_cpu.resample)
 def resample(adapter: Adapter, input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
-    output = output_like(input, output_shape(input.shape, axes, adjoint), input.dtype)
+    shape, dtype = input.shape, input.dtype
+    output = output_like(input, output_shape(shape, axes, adjoint), dtype)
     if not output.numel():
         return output
-    if adjoint and input.numel() > MOST_READS and _reads_per_cell(axes, rule) > MOST_READS:
-        raise Unsupported("the gradient of one cell sums more than 2^22 samples")
-    input, step = input.contiguous(), None
-    if input.is_floating_point():
-        step = adapter.operator(_describe, (input.dtype, input.shape, axes, rule, adjoint), [input], [output])
-    if not step:
-        tables, per_axis = _tables(axes, rule, input.device)
-        names = [f"{name}{i}" for i in range(_RANK) for name in ("cells", "samples", "start", "copy")]
-        fields: dict[str, Any] = dict(zip(names, per_axis, strict=True))
-        fields.update(count=output.numel(), dtype=SHADER_DTYPES[input.dtype], is_linear=rule.linear, adjoint=adjoint)
-        step = adapter.shader("resample", words(output), input=input, output=output, tables=tables, **fields)
-    adapter.run(step)
+    input = input.contiguous()
+    if (
+        rule.mode in ("nearest", "linear")
+        and dtype.is_floating_point
+        and (step := adapter.operator(_describe, (dtype, shape, axes, rule, adjoint), [input], [output]))
+    ):
+        adapter.run(step)
+    else:
+        _by_shader(adapter, input, _passes(axes, rule, adjoint, input.device), output)
     return output
 
 
@@ -132,27 +186,28 @@ _PROBED_AXES = Axis(5, 10), Axis(6, 18)
 
 @probes("RESAMPLE")
 def _(adapter: Adapter) -> Iterator[Pair]:
-    for dtype in HALF_AND_SINGLE:
-        rule = Rule(True, Coordinates.half_pixel)
-        yield from resample.both_ways(adapter, noise((2, 3, 5, 6), dtype), _PROBED_AXES, rule, False)
+    for dtype, mode in product(HALF_AND_SINGLE, ("linear", "nearest")):
+        yield from resample.both_ways(
+            adapter, noise((2, 3, 5, 6), dtype), _PROBED_AXES, Rule(mode, "half_pixel"), False
+        )
 
 
 @probes("RESAMPLE1")
 def _(adapter: Adapter) -> Iterator[Pair]:
     for dtype in HALF_AND_SINGLE:
-        rule = Rule(True, Coordinates.align_corners)
-        yield from resample.both_ways(adapter, noise((2, 3, 5, 6), dtype), _PROBED_AXES, rule, False)
+        input = noise((2, 3, 5, 6), dtype)
+        yield from resample.both_ways(adapter, input, _PROBED_AXES, Rule("linear", "align_corners"), False)
+        yield from resample.both_ways(adapter, input, (Axis(6, 3),), Rule("nearest", "asymmetric"), False)
 
 
 @probes("RESAMPLE_GRAD")
 def _(adapter: Adapter) -> Iterator[Pair]:
-    yield from resample.both_ways(
-        adapter, noise((2, 3, 10, 18)), _PROBED_AXES, Rule(True, Coordinates.half_pixel), True
-    )
+    for mode in ("linear", "nearest"):
+        yield from resample.both_ways(adapter, noise((2, 3, 10, 18)), _PROBED_AXES, Rule(mode, "half_pixel"), True)
 
 
 @probes("resample")
 def _(adapter: Adapter) -> Iterator[Pair]:
-    rule = Rule(True, Coordinates.half_pixel)
+    rule = Rule("cubic", "half_pixel")
     yield from resample.both_ways(adapter, noise((2, 3, 5, 6), torch.uint8), _PROBED_AXES, rule, False)
     yield from resample.both_ways(adapter, noise((2, 3, 10, 18), torch.float16), _PROBED_AXES, rule, True)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
@@ -9,12 +10,28 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 from .resample import resample
 
 
-def _per_axis(value: Any, axes: int, number: type) -> Any:
+def _per_axis(value: Any, axes: int) -> Any:
     """A list from whatever eager callers bring: a number, a tuple, a torch.Size, an array."""
     if value is None:
         return None
-    values = list(value) if isinstance(value, (list, tuple)) or getattr(value, "ndim", False) else [value] * axes
-    return [float(each) for each in values] if number is float else values
+    is_sequence = isinstance(value, (list, tuple)) or (isinstance(value, (np.ndarray, Tensor)) and value.ndim > 0)
+    return list(value) if is_sequence else [value] * axes
+
+
+def _mode_of(mode: str, axes: int, antialias: bool) -> str:
+    """resample's name for one of torch's modes."""
+    linear_modes = ["linear", "bilinear", "trilinear"]
+    if mode not in ["linear", "bilinear", "trilinear", "nearest", "nearest-exact", "area", "bicubic", "lanczos"]:
+        raise NotImplementedError(f"interpolate: there is no mode '{mode}'")
+    if antialias and mode not in ["bilinear", "bicubic", "lanczos"]:
+        raise ValueError(f"interpolate: antialias cannot be set with mode '{mode}'")
+    if mode == "lanczos" and not antialias:
+        raise ValueError("interpolate: mode 'lanczos' needs antialias")
+    needed = linear_modes.index(mode) + 1 if mode in linear_modes else 2 if mode in ["bicubic", "lanczos"] else axes
+    if axes != needed or not 1 <= axes <= 3:
+        raise ValueError(f"interpolate: mode '{mode}' cannot resize an input of {axes + 2} dimensions")
+    names = {"nearest-exact": "nearest", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
+    return names.get(mode, mode) + ("-antialias" if antialias else "")
 
 
 def interpolate(
@@ -26,7 +43,7 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """torch.nn.functional.interpolate. Modes other than nearest and linear ones, and antialias, go to torch."""
+    """torch.nn.functional.interpolate, on `resample`."""
     if has_torch_function_unary(input):
         return handle_torch_function(
             interpolate, (input,), input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias
@@ -40,32 +57,29 @@ def interpolate(
         if scale_factor is not None:
             scales = [scale_factor] * axes if isinstance(scale_factor, float) else scale_factor
     else:
-        sizes, scales = _per_axis(size, axes, int), _per_axis(scale_factor, axes, float)
+        sizes, scales = _per_axis(size, axes), _per_axis(scale_factor, axes)
 
-    linear_modes = ["linear", "bilinear", "trilinear"]
-    linear = mode in linear_modes
-    if antialias or not (linear or mode in ["nearest", "nearest-exact"]):
-        return torch.nn.functional.interpolate(
-            input, sizes, scales, mode, align_corners, recompute_scale_factor, antialias
-        )
-
-    if not 1 <= axes <= 3 or (linear and mode != linear_modes[axes - 1]):
-        raise ValueError(f"interpolate: mode '{mode}' cannot resize an input of {input.dim()} dimensions")
-    if align_corners is not None and not linear:
+    our_mode = _mode_of(mode, axes, antialias)
+    if align_corners is not None and (our_mode in ["nearest", "area"] or (align_corners and mode == "lanczos")):
         raise ValueError(f"interpolate: align_corners cannot be set with mode '{mode}'")
     if (sizes is None) == (scales is None):
         raise ValueError("interpolate: give either size or scale_factor")
     if (sizes is not None and len(sizes) != axes) or (scales is not None and len(scales) != axes):
         raise ValueError(f"interpolate: size or scale_factor must have a value for each of input's {axes} spatial axes")
-    if recompute_scale_factor is not None and recompute_scale_factor:
-        if scales is None:
-            raise ValueError("interpolate: recompute_scale_factor needs scale_factor, not size")
-        sizes, scales = [_scaled(input.size(2 + i), scale, 2 + i) for i, scale in enumerate(scales)], None
+    recompute = recompute_scale_factor is not None and recompute_scale_factor
+    if recompute and scales is None:
+        raise ValueError("interpolate: recompute_scale_factor needs scale_factor, not size")
+    if recompute or mode == "area":
+        if scales is not None:  # in the scale's own arithmetic, which may be NumPy's float32
+            sizes = [_scaled(input.size(2 + i), scale, 2 + i) for i, scale in enumerate(scales)]
+        scales = None
+    elif scales is not None:
+        scales = [float(scale) for scale in scales]
 
     coordinates = "asymmetric" if mode == "nearest" else "half_pixel"
     if align_corners is not None and align_corners:
         coordinates = "align_corners"
-    return resample(input, scales, "linear" if linear else "nearest", sizes, coordinates)
+    return resample(input, scales, our_mode, sizes, coordinates)
 
 
 def _scaled(size: int, scale: float, axis: int) -> int:

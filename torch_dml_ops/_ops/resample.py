@@ -10,20 +10,19 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .._backend import backend
-from .._layout import output_format
-from .._sampling import Axis, Coordinates, Rule, output_shape
+from .._planning.sampling import COORDINATES, MODES, Axis, Rule, output_shape, resized_format
 from .operator import FLOATS, FLOATS_AND_UINT8, LIBRARY, Linear, check_tensor
 
 _LONGEST_AXIS = 2**24  # past it, float32 cannot name every cell
-_RULES = {(mode, each.name): Rule(mode == "linear", each) for mode in ("nearest", "linear") for each in Coordinates}
+_RULES = {(mode, coordinates): Rule(mode, coordinates) for mode in MODES for coordinates in COORDINATES}
 
 
 def rule_of(mode: str, coordinates: str) -> Rule:
     if rule := _RULES.get((mode, coordinates)):
         return rule
-    if mode not in ("nearest", "linear"):
-        raise ValueError(f"dml::resample: mode must be 'nearest' or 'linear', not {mode!r}")
-    raise ValueError(f"dml::resample: coordinates must be one of {list(Coordinates.__members__)}, not {coordinates!r}")
+    if mode not in MODES:
+        raise ValueError(f"dml::resample: mode must be one of {list(MODES)}, not {mode!r}")
+    raise ValueError(f"dml::resample: coordinates must be one of {list(COORDINATES)}, not {coordinates!r}")
 
 
 def axes_of(shape: Sequence[Any], scales: Sequence[float] | None, size: Sequence[Any] | None) -> tuple[Axis, ...]:
@@ -62,7 +61,7 @@ def _axes(input: Tensor, scales: list[float] | None, size: list[int] | None) -> 
 
 def _empty_output(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
     shape = output_shape(input.shape, axes, adjoint)
-    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=output_format(input))
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=resized_format(input))
 
 
 class _Resample(Linear):
@@ -174,8 +173,9 @@ def resample(
 ) -> Tensor:
     """Resample the last axes of `input`, up to four, by `scales` or to `size`.
 
-    With both, `scales` places the samples and `size` crops them or repeats the edge. `mode` is
-    "nearest" or "linear"; `coordinates` is "half_pixel", "asymmetric" or "align_corners".
+    With both, `scales` places the samples and `size` crops them or repeats the edge. `mode` is "nearest",
+    "linear", "cubic", "area", "linear-antialias", "cubic-antialias" or "lanczos-antialias".
+    `coordinates` is "half_pixel", "asymmetric" or "align_corners".
     """
     if has_torch_function_unary(input):
         return handle_torch_function(resample, (input,), input, scales, mode, size, coordinates)

@@ -1,39 +1,57 @@
-from functools import lru_cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._layout import compute_dtype, output_format
-from .._sampling import Axis, Rule, output_shape
+from .._layout import compute_dtype
+from .._planning.cache import cache_by_bytes
+from .._planning.filters import tables_of
+from .._planning.sampling import Axis, Rule, output_shape, resized_format
+
+_MOST_TAPS = 8  # in a step, each of which costs two operations
 
 
-@lru_cache(maxsize=256)
-def _table(axis: Axis, rule: Rule, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
-    from .._cpu.resample import place_samples
+class _Plan(NamedTuple):
+    steps: list[tuple[int, list[tuple[Tensor, Tensor]]]]  # a dimension, with each tap's cells and weights
 
-    cells, fractions = map(torch.from_numpy, place_samples(axis, rule, dtype))
-    return cells.to(device), (cells + 1).clamp(max=axis.cells - 1).to(device), fractions.to(dtype).to(device)
+    @property
+    def nbytes(self) -> int:
+        return sum(cells.nbytes + weights.nbytes for _, taps in self.steps for cells, weights in taps)
+
+
+@cache_by_bytes
+def _plan(axes: tuple[Axis, ...], rule: Rule, adjoint: bool, dtype: torch.dtype, device: torch.device) -> _Plan:
+    return _Plan(
+        [
+            (
+                dim,
+                [(torch.tensor(a, device=device), torch.tensor(b, device=device)) for a, b in step.by_tap(step.inputs)],
+            )
+            for dim, table in tables_of(axes, rule, adjoint, dtype).items()
+            for step in table.in_steps(_MOST_TAPS)
+        ]
+    )
+
+
+def _weighted_sum(values: Tensor, dim: int, taps: list[tuple[Tensor, Tensor]]) -> Tensor:
+    # Padding reads a cell of zeros, so that it brings in no NaN.
+    values = torch.cat([values, torch.zeros_like(values.narrow(dim, 0, 1))], dim)
+    terms = ((values.index_select(dim, cells), weights.view(-1, *[1] * (-1 - dim))) for cells, weights in taps)
+    total = torch.mul(*next(terms))
+    for term in terms:
+        total.addcmul_(*term)
+    return total
 
 
 def resample(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
+    layout = resized_format(input)
     if not input.numel():
-        return input.new_empty(output_shape(input.shape, axes, adjoint))
-    dtype = compute_dtype(input.dtype)
-    values = input.to(dtype) if rule.linear or adjoint else input
-    for dim, axis in enumerate(axes, -len(axes)):
-        if axis.is_copy(rule):
-            continue
-        cells, following, fractions = _table(axis, rule, dtype, input.device)
-        fractions = fractions.view(-1, *[1] * (-1 - dim))
-        if adjoint:
-            shape = list(values.shape)
-            shape[dim] = axis.cells
-            sums = values.new_zeros(shape).index_add_(dim, cells, values * (1 - fractions) if rule.linear else values)
-            values = sums.index_add_(dim, following, values * fractions) if rule.linear else sums
-        elif rule.linear:
-            values = values.index_select(dim, cells).lerp_(values.index_select(dim, following), fractions)
-        else:
-            values = values.index_select(dim, cells)
-    if input.dtype is torch.uint8 and rule.linear:
-        values = values + 0.5
-    return values.to(input.dtype, copy=values is input).contiguous(memory_format=output_format(input))
+        shape = output_shape(input.shape, axes, adjoint)
+        return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
+    dtype, picks = compute_dtype(input.dtype), rule.mode == "nearest" and not adjoint
+    values = input if picks else input.to(dtype)
+    for dim, taps in _plan(axes, rule, adjoint, dtype, input.device).steps:
+        values = values.index_select(dim, taps[0][0]) if picks else _weighted_sum(values, dim, taps)
+    if input.dtype is torch.uint8 and not picks:
+        values = (values + 0.5).clamp_(0, 255)
+    return torch.empty_like(values, dtype=input.dtype, memory_format=layout).copy_(values)

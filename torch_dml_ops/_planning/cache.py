@@ -1,0 +1,27 @@
+"""A cache for tables, whose sizes vary too much to bound it by their number."""
+
+from collections.abc import Callable
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+_MOST_BYTES, _MOST_ENTRIES = 16 << 20, 256
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def cache_by_bytes(function: Function) -> Function:
+    """Remembers results that have `nbytes`, and starts afresh when it is full."""
+    kept: dict[tuple[Any, ...], Any] = {}
+    room = _MOST_BYTES
+
+    @wraps(function)
+    def cached(*key: Any) -> Any:
+        nonlocal room
+        if (result := kept.get(key)) is None and (size := (result := function(*key)).nbytes) <= _MOST_BYTES:
+            if size > room or len(kept) >= _MOST_ENTRIES:
+                kept.clear()
+                room = _MOST_BYTES
+            kept[key], room = result, room - size
+        return result
+
+    return cast(Function, cached)
