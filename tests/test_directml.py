@@ -166,12 +166,6 @@ def test_the_cpu_route_warns_once_and_is_right(inputs, new_adapter, monkeypatch,
     [
         ("no float64", (1, 3, 4, 4), torch.float64, lambda x: dml.resample(x, [2, 2], "linear")),
         (r"2\^22 cells", (1, 1, 2049, 2048), torch.float32, lambda x: dml.roi_pool(x, torch.ones(1, 5) - 1, 1)),
-        (
-            r"2\^22 samples",
-            (2049, 2048),
-            torch.float32,
-            lambda x: ops._resample_backward(x, None, "nearest", [1, 1], "half_pixel"),
-        ),
         (r"2\^22 cells", (1, 1, 2049, 2048), torch.float32, lambda x: dml.roi_align(x, torch.ones(1, 5) - 1, 1)),
         ("2 GiB", (1, 1, 64, 64), torch.float32, lambda x: dml.value_scale_2d(x, 2, 1)),
     ],

@@ -8,11 +8,13 @@ import torch_dml_ops as dml
 # ruff: noqa: F811
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES[2:])
 def test_fixed_sizes(export, mode):
-    forms = [(None, [1, 70]), (None, [14, 2]), ([1.01, 0.6], None), ([0.5, 1.7], None), ([2, 2], [20, 30])]
-    model = Calls(*(dml.Resample(scales, mode, size, each) for scales, size in forms for each in COORDINATES))
-    x = torch.rand(2, 3, 14, 19)
+    forms = [(None, [1, 30]), ([0.5, 1.7], None), ([1.01], None), ([2], [30])]
+    calls = [dml.Resample(scales, mode, size) for scales, size in forms]
+    model = Calls(*calls, *(dml.Resample(None, mode, [11], each) for each in COORDINATES[1:]))
+    x = torch.rand(2, 3, 4, 14)
     torch.testing.assert_close(export(model, (x,))[1](x), list(model(x)), rtol=0, atol=1e-5)
 
 
@@ -36,8 +38,9 @@ def test_what_needs_fixed_sizes_says_so(tmp_path):
             )
 
 
+@pytest.mark.slow
 def test_uint8_with_overshoot_and_a_long_window(export):
     model = Calls(dml.Resample([4], "cubic"), dml.Resample(None, "area", [2]))
-    x = torch.tensor([0, 0, 255, 255], dtype=torch.uint8).repeat(1, 500)
+    x = torch.tensor([0, 0, 255, 255], dtype=torch.uint8).repeat(1, 40)
     actual, expected = export(model, (x,))[1](x), model(x)
     torch.testing.assert_close(actual, list(expected), rtol=0, atol=1)

@@ -44,6 +44,10 @@ def _calls() -> Iterator[tuple[Any, ...]]:
     yield "cropped", ops.resample, x, [0.7, 2.0, 1.3], "linear", [2, 9, 5], "asymmetric"
     yield "linear", ops.resample, x, None, "linear", [9, 5], "half_pixel"
     yield "align_corners", ops.resample, x, None, "linear", [9, 5], "align_corners"
+    yield "cubic", ops.resample, x, [1.5, 0.7], "cubic"
+    yield "area", ops.resample, x, None, "area", [4, 11]
+    yield "linear-antialias", ops.resample, x, None, "linear-antialias", [4, 3]
+    yield "cubic-antialias", ops.resample, x, None, "cubic-antialias", [4, 3]
     yield "", ops._resample_backward, x, None, "linear", [5, 7], "half_pixel"
     yield "", ops.value_scale_2d, x, 0.3, [1.0, 2.0, 3.0]
     yield "", ops.value_scale_2d_tensor, x, per_channel, shared

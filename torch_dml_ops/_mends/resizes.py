@@ -57,7 +57,9 @@ def _into(kernel: Callable[..., Tensor], *args: Any, **destination: Tensor) -> T
     (out,), result = destination.values(), kernel(*args)
     if out.dtype != result.dtype:
         raise TypeError(f"{next(iter(destination))} must have the dtype {result.dtype}, not {out.dtype}")
-    return (out if out.shape == result.shape else out.resize_(result.shape)).copy_(result)
+    if out.shape != result.shape:
+        out.data = torch.empty_like(result)
+    return out.copy_(result)
 
 
 _FORWARD = {name: partial(_resize, *how, False) for name, how in _RESIZES.items()}

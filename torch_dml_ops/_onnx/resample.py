@@ -17,7 +17,7 @@ _ATTRIBUTES: dict[str, dict[str, Any]] = {
     "nearest": {"mode": "nearest"},
     "linear": {"mode": "linear"},
     "cubic": {"mode": "cubic"},
-    "linear-antialias": {"mode": "linear", "antialias": 1},
+    "linear-antialias": {"mode": "linear", "antialias": 1, "exclude_outside": 1},
     "cubic-antialias": {"mode": "cubic", "antialias": 1, "cubic_coeff_a": -0.5, "exclude_outside": 1},
 }
 
