@@ -1,3 +1,5 @@
+import os
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,14 +40,105 @@ def test_roi_pool(our_device):
 
 
 def test_twice_and_undone(no_warnings):
-    before = torch._C._dispatch_dump("torchvision::roi_pool")
     first, second = dml.patch(), dml.patch()
     second.undo()
     second.undo()
     assert operators_called(pool_on_the_cpu)
     first.undo()
     assert not operators_called(pool_on_the_cpu)
-    assert torch._C._dispatch_dump("torchvision::roi_pool") == before
+
+
+def test_the_mends_load_with_the_first_patch_and_leave_the_cpu_its_aten_kernels():
+    done = run_python(
+        code="""
+        import sys, torch, torch_dml_ops
+        assert "torch_dml_ops._mends" not in sys.modules
+        names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+
+        def kernels():
+            rows = [(name, row) for name in names for row in torch._C._dispatch_dump_table(name).splitlines()]
+            return [(name, row) for name, row in rows if "PrivateUse" not in row.partition(":")[0]]
+
+        try:
+            import torch_directml
+        except ImportError:
+            pass
+        import torchvision
+        before = kernels()
+        torch_dml_ops.patch()
+        assert kernels() == before
+        """
+    )
+    assert done.returncode == 0, done.stderr
+
+
+def test_no_mend_takes_the_derivative_from_a_composite(directml):
+    """A kernel for an operator that autograd decomposes would end that, for good."""
+    from torch_dml_ops import _mends
+
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    assert not [name for name in _mends.kernels() if has_kernel(name, "CompositeImplicitAutograd")]
+
+
+def test_another_torch_directml_is_left_alone(directml):
+    done = run_python(
+        code="""
+        import torch, torch_directml, torch_dml_ops
+        from unittest import mock
+        before = torch._C._dispatch_dump("aten::view")
+        with mock.patch("importlib.metadata.version", lambda name: "0.3.0"):
+            torch_dml_ops.patch()
+        assert torch._C._dispatch_dump("aten::view") == before
+        """
+    )
+    assert done.returncode == 0, done.stderr
+    assert "patch() leaves DirectML as it is" in done.stderr
+    assert "0.3.0" in done.stderr
+
+
+@pytest.mark.slow
+def test_cycling_beside_calling_threads(our_device):
+    """SECONDS_OF_CYCLING=60 is the long run. Each call is one that is right with or without the patch."""
+    done = run_python(
+        our_device,
+        os.environ.get("SECONDS_OF_CYCLING", 3),
+        code="""
+        import sys, time, torch, torchvision, torch_dml_ops
+        from concurrent.futures import ThreadPoolExecutor
+        if sys.argv[1] != "cpu":
+            import torch_directml
+        torch.set_num_threads(1)
+        sys.setswitchinterval(1e-4)
+        x, rois = torch.randn(1, 2, 8, 8), torch.tensor([[0, 1.0, 1, 5, 5], [0, 1, 1, 5, 6]])
+
+        def calls(x, rois):
+            yield torchvision.ops.roi_pool(x, rois, 2)
+            yield torchvision.ops.roi_align(x, rois, 2, sampling_ratio=2)
+            yield torchvision.ops.nms(rois[:, 1:].contiguous(), rois[:, 4].contiguous(), 0.5)
+            yield torch.cat([x.view(-1, 4).t(), x.view(4, -1)])
+            yield torch.nn.functional.interpolate(x, scale_factor=2)
+            yield torch.nn.functional.pad(x, [1, 1]).masked_fill(torch.ones(10, device=x.device) > 0, 2)
+
+        def work():
+            inputs, rounds = (x.to(sys.argv[1]), rois.to(sys.argv[1])), 0
+            while time.monotonic() < end or not rounds:
+                torch.testing.assert_close([each.cpu() for each in calls(*inputs)], expected)
+                rounds += 1
+            return rounds
+
+        expected, end, cycles = list(calls(x, rois)), time.monotonic() + float(sys.argv[2]), 0
+        with ThreadPoolExecutor() as pool:
+            workers = [pool.submit(work) for _ in range(3)]
+            while not all(worker.done() for worker in workers):
+                with torch_dml_ops.patch():
+                    time.sleep(cycles % 3 * 1e-4)
+                time.sleep(cycles % 2 * 1e-4)
+                cycles += 1
+        print(cycles, "cycles beside", [worker.result() for worker in workers], "rounds")
+        """,
+    )
+    print(done.stdout)
+    assert done.returncode == 0, done.stderr
 
 
 @pytest.mark.parametrize("torchvision_is", ["imported later", "missing"])

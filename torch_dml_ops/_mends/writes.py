@@ -8,9 +8,11 @@ from torch import Tensor
 from .._originals import original
 
 
-def _write(name: str, target: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    return target.copy_(original(name)(target.data, *args, **kwargs))
+def _write(name: str, target: Tensor, *args: Any) -> Tensor:
+    # masked_scatter_ also misreads strides.
+    stand_in, *clean = (arg.contiguous() if isinstance(arg, Tensor) else arg for arg in (target.data, *args))
+    return target.copy_(original(name)(stand_in, *clean))
 
 
-_REBINDING = "aten::masked_fill_.Scalar", "aten::masked_fill_.Tensor"
+_REBINDING = "aten::masked_fill_.Scalar", "aten::masked_fill_.Tensor", "aten::masked_scatter_"
 KERNELS = {name: partial(_write, name) for name in _REBINDING}

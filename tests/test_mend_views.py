@@ -1,0 +1,260 @@
+"""The mends for views, writes, copies and strides: each fault without the patch, and the CPU's answer with it."""
+
+import copy
+import gc
+import io
+import os
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext, suppress
+
+import chains
+import psutil
+import pytest
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+from support import assert_equal, laid_out
+
+import torch_dml_ops as dml
+
+# torch-directml has no unfold_backward.
+pytestmark = pytest.mark.filterwarnings("ignore:.*unfold_backward.*not currently supported on the DML backend")
+BIG = 2**40 + 3
+
+
+def grid(device):
+    return torch.arange(12.0).view(3, 4).to(device)
+
+
+def channels_last(*shape, device):
+    values = torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape)))
+    return laid_out(values, "channels_last", device)[0]
+
+
+def gradient(function, x, seed=torch.ones_like):
+    leaf = x.detach().requires_grad_()
+    output = function(leaf)
+    return torch.autograd.grad(output, leaf, seed(output))[0]
+
+
+def assign_slices(x):
+    y = x * 1
+    y[1:, 2:] = x[:2, :2] * 3
+    y[2][0] *= 5
+    return y
+
+
+def run(program, device):
+    """`o` is a grid. The result is `r` if the program sets it, and otherwise `o`."""
+    names = globals() | {"o": grid(device), "device": device}
+    exec(program, names)
+    return names.get("r", names["o"]).detach().cpu()
+
+
+def agrees(program, device):
+    with suppress(AssertionError, RuntimeError):
+        torch.testing.assert_close(run(program, device), run(program, "cpu"))
+        return True
+    return False
+
+
+FAULTS = [
+    # Lost writes.
+    "o[1, 0] = -5",
+    "o[1, :2] = -5",
+    *[f"o[1:].{view}.neg_()" for view in ("view(-1)", "reshape(4, 2)", "t()", "unsqueeze(0)", "diagonal()")],
+    *[f"o[1:].{view}.neg_()" for view in ("unbind()[0]", "split([1, 1])[0]", "unfold(1, 2, 2)", "data[0]")],
+    "torch.ops.aten._unsafe_view(o[1], [2, 2]).neg_()",
+    "o.split(1)[1].neg_()",
+    "o[:, 1].masked_fill_(o[:, 0] > 0, -1)",
+    "o[:, 1].masked_fill_(o[:, 0] > 0, o[0, 0])",
+    "o[:, 1].masked_scatter_(o[:, 0] > 0, o[0] - 9)",
+    # Views that go stale, or that change with another tensor.
+    "r = o[1]; o.view(-1).neg_()",
+    "r = o[:, 1]; o[1].neg_()",
+    "v = o[1]; part = v[:2]; o.neg_(); part.zero_()",
+    "r = o[:, 1]; o.masked_fill_(o > 4, 0)",
+    "v = o[1]; o.data = o * 2; v.neg_()",
+    "o.detach().t_()",
+    "o[1:].detach().unsqueeze_(0)[0].neg_()",
+    # Gradients.
+    "r = gradient(assign_slices, o)",
+    "r = ThreadPoolExecutor().submit(gradient, assign_slices, o).result()",
+    "r = gradient(lambda x: gradient(lambda x: assign_slices(x), x).mul(x), o)",
+    "r = gradient(lambda x: torch.utils.checkpoint.checkpoint(assign_slices, x, use_reentrant=False), o)",
+    # Copies.
+    "r = torch.zeros(3, dtype=torch.int64); r[1] = o[2, 1]",
+    "r = torch.zeros(2, 4); r[1].copy_(o[2])",
+    "r = torch.zeros(3, 4, dtype=torch.float64); r.copy_(o[2])",
+    "o[:, 0].copy_(torch.ones(1))",
+    "r = torch.full((2, 3), BIG).to(device).t().contiguous()",
+    "r = torch.tensor(1 + 2**-40, dtype=torch.float64).to(device).clone().cpu().sub(1).mul(2**40)",
+    # inference_mode.
+    *[
+        f"with torch.inference_mode(): r = o{view} + 1"
+        for view in ("[1]", ".view(-1)", ".reshape(-1)", "[...]", ".t()", ".unfold(1, 2, 2)", ".split([1, 2])[1]")
+    ],
+    "w, b = o.view(3, 1, 2, 2), o[0, :3].clone()\nwith torch.inference_mode(): r = F.conv2d(w, w, b)",
+    "w, b = o.view(3, 1, 4), o[0, :3].clone()\nwith torch.inference_mode(): r = F.conv1d(w, w, b)",
+    "with torch.inference_mode(): r = F.linear(o, o)",
+    # Pads.
+    "r = F.pad(o, [0, 0])",
+    "r = F.pad(o, [-1, 2, 1, -1], value=3)",
+    "r = gradient(lambda x: F.pad(x, [1, 0, 0, 2]), o, lambda y: torch.arange(25.0).to(device).view(5, 5).t())",
+    # Strides.
+    *[
+        f"r = gradient({activation}, channels_last(2, 3, 4, 5, device=device))"
+        for activation in ("F.gelu", "F.leaky_relu", "F.hardsigmoid", "F.relu")
+    ],
+    *[
+        f"r = gradient({activation}, channels_last(2, 3, 4, 5, device=device).contiguous(),"
+        " lambda y: channels_last(*y.shape, device=device))"
+        for activation in ("F.hardswish", "F.softplus", "torch.sigmoid", "torch.tanh")
+    ],
+    "r = F.gelu(o.t() / 9, approximate='tanh')",
+    "r = torch.sinc(o.t() / 9)",
+    *[f"r = F.{loss}(o.t(), o.t() * 2, reduction='none')" for loss in ("mse_loss", "smooth_l1_loss")],
+    "r = torch.ops.aten.native_dropout_backward(o[:, ::2], (o > 4)[:, ::2], 2)",
+    "r = F.conv2d(o.view(1, 1, 3, 4), o.view(3, 1, 2, 2), o[:, 1])",
+    "x = channels_last(1, 3, 4, 4, device=device)\n"
+    "r = gradient(lambda w: F.conv2d(x, w), channels_last(2, 3, 2, 2, device=device))",
+]
+
+
+@pytest.mark.parametrize("program", FAULTS)
+def test_fault(directml, program):
+    with dml.patch():
+        torch.testing.assert_close(run(program, directml), run(program, "cpu"))
+    assert not agrees(program, directml), "torch-directml is right without the patch"
+
+
+@pytest.mark.parametrize(
+    "program",
+    [
+        "o[1].detach().neg_(); o[2].data.neg_()",
+        "r = copy.deepcopy(o[1:][0]); r.neg_(); r = torch.cat([r[None], o])",
+        "torch.save(o[1:][0], file := io.BytesIO()); file.seek(0); r = torch.load(file, weights_only=False)",
+        "o[1:].t_().neg_()",
+        "o[1].resize_(2).neg_()",
+        "v = o[1]; o.resize_(2, 6); v.neg_()",
+        "v = o[1]; v.data = o[2]; v.neg_()",
+        "o.copy_(2)",
+        "r = torch.cat([o, o], out=o.new_empty(0))",
+        "r = o[o > 4]",
+        "r = o.nonzero()",
+        "r = o[:0].view(0, 2, 2)[:, 1].clone()",
+        "r = o.view(1, 1, 1, 3, 2, 2).transpose(3, 5).contiguous()",
+        "r = o.long().copy_(torch.tensor(BIG))",
+        "r = torch.full((3, 4), BIG).to(device).masked_fill_(o > 4, 0)",
+        *[f"o = o.to(torch.{name}); o[1:].copy_(torch.ones(4)); r = o.t()" for name in ("half", "int8", "uint8", "bool")],
+    ],
+)
+def test_what_worked_still_works_and_again_after_undo(directml, program):
+    with dml.patch():
+        assert_equal(run(program, directml), run(program, "cpu"))
+    assert_equal(run(program, directml), run(program, "cpu"))
+
+
+def test_a_copy_to_the_host_is_there_when_it_returns(directml):
+    with dml.patch():
+        assert_equal((grid(directml) + 1).to("cpu", non_blocking=True), grid("cpu") + 1)
+
+
+def test_a_bad_pad_is_named(directml):
+    with dml.patch(), pytest.raises(RuntimeError, match=r"pad must hold two numbers .* \[3, 4\]"):
+        torch.constant_pad_nd(grid(directml), [1, 1, 1])
+
+
+@pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])
+def test_tensors_from_before_the_patch_and_after_it(directml, mode):
+    def story(device, patch):
+        base = grid(device)
+        early = base[1:]
+        with patch(), mode():
+            early[0, :2] = -1
+            late = early[1].view(2, 2)
+        with mode():
+            late.neg_()
+            base.mul_(2)
+        return [each.cpu() for each in (base, early, late)]
+
+    torch.testing.assert_close(story(directml, dml.patch), story("cpu", nullcontext))
+
+
+def test_a_view_is_an_inference_tensor_if_its_base_is(directml):
+    ordinary = grid(directml)
+    with dml.patch():
+        with torch.inference_mode():
+            made_inside = ordinary + 1
+            assert not ordinary[1].is_inference()
+        assert made_inside[1].is_inference()
+
+
+def test_a_write_in_the_backward_is_kept(directml):
+    def hook(grad):
+        grad = grad.clone()
+        grad[1, 0] = 7
+        return grad
+
+    def function(x):
+        (y := x * 1).register_hook(hook)
+        return y * 2
+
+    with dml.patch():
+        assert_equal(gradient(function, grid(directml)), gradient(function, grid("cpu")))
+
+
+def test_undo_gives_the_thread_its_autograd_setting_back(directml):
+    with dml.patch():
+        grid(directml).t()
+    assert not torch._C._is_view_replay_enabled()
+
+
+@pytest.mark.parametrize("view", ["x[1:]", "x[1:].view(-1)", "x.t()"])
+def test_a_view_that_the_graph_saves_does_not_keep_the_graph(directml, view):
+    with dml.patch():
+        x = grid(directml).requires_grad_().clone()
+        eval(view).relu_()
+        alive = weakref.ref(x)
+        del x
+        gc.collect()
+        assert alive() is None
+
+
+@pytest.mark.slow
+def test_chains(directml):
+    """EXAMPLES=2500 runs 5,000."""
+    with dml.patch():
+        for seed in range(2 * int(os.environ.get("EXAMPLES", 150))):
+            chains.check(seed, directml)
+
+
+def test_chains_find_the_faults(directml):
+    with pytest.raises(AssertionError, match="seed"):  # noqa: PT012
+        for seed in range(20):
+            chains.check(seed, directml)
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_in_training(directml):
+    """A step that kept one of its views or buffers would take 64 MB over the last 250."""
+    model = torch.nn.Conv2d(4, 4, 1).to(directml)
+    optimizer, images = torch.optim.SGD(model.parameters(), 0.01, foreach=False), torch.rand(2, 4, 128, 128)
+    sizes, losses = [], []
+    with dml.patch():
+        for _ in range(500):
+            y = model(images.to(directml))
+            y[1, :2] = y[0, 2:] * 2
+            y[1:].view(4, -1)[2:].relu_()
+            model(y)[1:].flatten().relu_()  # a graph that no backward frees
+            loss = (y - 1).square().mean()
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            losses.append(loss.item())
+            sizes.append(psutil.Process().memory_info().rss / 2**20)
+    warm, late = max(sizes[:250]), max(sizes[250:])
+    print(f"Peak memory: {warm:.0f} MB in the first half, {late:.0f} MB in the second")
+    assert late - warm < 20
+    assert losses[-1] < losses[0] / 2
