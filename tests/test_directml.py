@@ -12,7 +12,7 @@ from dataclasses import replace
 import psutil
 import pytest
 import torch
-from support import DIFFERENTIABLE, assert_equal, detector_inputs, for_each, ops, run_python
+from support import DIFFERENTIABLE, assert_equal, detector_inputs, for_each, run_python
 
 import torch_dml_ops as dml
 from torch_dml_ops._directml import adapter, bridge, com, route
