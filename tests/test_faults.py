@@ -41,7 +41,7 @@ def spoil_descriptor(monkeypatch, kernel, fault):
 
     def spoiled(self, descriptor):
         if descriptor.name == kernel and fault == "failed creation":
-            descriptor.operator_type = 0
+            monkeypatch.setattr(type(descriptor), "operator_type", 0)
         elif descriptor.name == kernel:
             for field, _ in descriptor._fields_:
                 if field in ("Scale", "SpatialScale"):

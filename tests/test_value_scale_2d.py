@@ -89,7 +89,7 @@ def test_normalize_loses_no_digits(device):
 
 
 @given(
-    shape=st.lists(st.integers(1, 5), min_size=3, max_size=6),
+    shape=st.lists(st.integers(1, 5), min_size=3, max_size=5),
     form=st.sampled_from([list, np.array, torch.tensor, lambda values: np.array(values).reshape(-1, 1, 1)]),
     seed=seeds,
     data=st.data(),

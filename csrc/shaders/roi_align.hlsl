@@ -1,38 +1,41 @@
+// A thread averages one bin in GROUP channels, which share the cost of placing its samples. The output is float32.
 #include "roi_align.hlsli"
 
-float across(uint row, Taps x) {
-  return (1 - x.fraction) * read_input(row + x.low, dtype) + x.fraction * read_input(row + x.high, dtype);
-}
+#define GROUP 8
 
-float average(Bin bin) {
-  if (bin.plane == NONE) return asfloat(0x7fc00000u);
-  if (!height || !width || bin.y.samples < 1 || bin.x.samples < 1) return 0;
-  float sum = 0;
-  uint kept = 0;
-  [loop] for (uint i = bin.y.first; i < bin.y.last; ++i) {
+THREADS void main(uint3 id : SV_DispatchThreadID) {
+  uint thread = thread_number(id), bins = pooled_height * pooled_width, groups = (channels + GROUP - 1) / GROUP;
+  if (thread >= threads) return;
+  uint box = thread / bins / groups, channel = thread / bins % groups * GROUP, index = thread % bins, kept = 0, c;
+  Bin bin = bin_of(box, channel, index);
+  float count = bin.y.samples * bin.x.samples, sums[GROUP];
+  bool reads = bin.plane != NONE && height && width && count > 0;
+  uint planes[GROUP];  // spare ones repeat the last channel
+  [unroll] for (c = 0; c < GROUP; ++c) {
+    planes[c] = bin.plane + min(c, channels - 1 - channel) * height * width;
+    sums[c] = 0;
+  }
+
+  [loop] for (uint i = bin.y.first; reads && i < bin.y.last; ++i) {
     Taps y = taps_of(bin.y, i, height);
-    float row_sum = 0;
     [loop] for (uint j = bin.x.first; y.kept && j < bin.x.last; ++j) {
       Taps x = taps_of(bin.x, j, width);
       if (!x.kept) continue;
-      row_sum += (1 - y.fraction) * across(bin.plane + y.low * width, x) + y.fraction * across(bin.plane + y.high * width, x);
+      uint4 cells = uint4(y.low, y.low, y.high, y.high) * width + uint4(x.low, x.high, x.low, x.high);
+      float4 weights = float2(1 - y.fraction, y.fraction).xxyy * float2(1 - x.fraction, x.fraction).xyxy;
+      [unroll] for (c = 0; c < GROUP; ++c) {
+        uint4 at = planes[c] + cells;
+        float4 values = float4(read_input(at.x, dtype), read_input(at.y, dtype), read_input(at.z, dtype), read_input(at.w, dtype));
+        sums[c] += dot(weights, values);
+      }
       ++kept;
     }
-    sum += row_sum;
   }
-  // For a dropped sample torchvision reads the first cell with a weight of 0, which carries a NaN.
-  float count = bin.y.samples * bin.x.samples;
-  if (float(kept) < count) sum += asfloat(zero) * read_input(bin.plane, dtype);
-  return sum / count;
-}
 
-THREADS void main(uint3 id : SV_DispatchThreadID) {
-  uint at = thread_number(id), first = at << dtype, word = 0, bins = pooled_height * pooled_width;
-  uint count = boxes * channels * bins;
-  if (first >= count) return;
-  [loop] for (uint i = first; i < min(first + (1u << dtype), count); ++i) {
-    uint plane = i / bins;
-    word |= encode(average(bin_of(plane / channels, plane % channels, i % bins)), i, dtype);
+  [unroll] for (c = 0; c < GROUP; ++c) {
+    // For a dropped sample torchvision reads the first cell with a weight of 0, which carries a NaN.
+    if (reads && float(kept) < count) sums[c] += asfloat(zero) * read_input(planes[c], dtype);
+    uint bits = bin.plane == NONE ? 0x7fc00000u : asuint(sums[c] / max(count, 1));
+    if (channel + c < channels) output[(box * channels + channel + c) * bins + index] = bits;
   }
-  output[at] = word;
 }

@@ -7,7 +7,8 @@ cbuffer Call : register(b0) {
   uint boxes, pooled_height, pooled_width, dtype;
   float spatial_scale;
   uint ratio, aligned, zero;
-  uint threads, first_bin, bin_count;  // of the backward
+  uint threads;
+  uint first_bin, bin_count;  // of the backward
 };
 
 #include "boxes.hlsli"

@@ -102,7 +102,7 @@ class Adapter:
             try:
                 self.faults[kernel] = ""  # while its own probe uses it
                 self.faults[kernel] = self._probe(kernel) or self.faults[kernel]
-            except BaseException:
+            except BaseException:  # such as Broken, for another kernel that the probe needs
                 self.faults.pop(kernel, None)
                 raise
         return self.faults[kernel]
@@ -112,8 +112,6 @@ class Adapter:
         try:
             if not probes.passes(kernel, self):
                 return f"the kernel {kernel} gave wrong values in its check"
-        except Broken as needed:
-            return str(needed)
         except DirectMLError as error:
             return f"the kernel {kernel} failed its check: {error}"
         return f"the kernel {kernel} cannot be checked" if kernel in self._unreached else ""

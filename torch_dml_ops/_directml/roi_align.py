@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from .. import _cpu
-from .adapter import Adapter, words
+from .adapter import SHADER_DTYPES, Adapter
 from .fallback import Unsupported
 from .probes import HALF_AND_SINGLE, Pair, noise, probes
 from .roi_pool import PROBED_SHAPE, geometry, probed_boxes
 from .route import MOST_READS, or_through, output_like
 from .sums import cleared, narrowed
 
+_GROUP = 8  # as in csrc/shaders/roi_align.hlsl
 _SAMPLES_PER_DISPATCH = 2**16  # by one thread of the ordered backward
 
 
@@ -24,16 +25,23 @@ def _fields(shape: Sequence[int], pooled: Tensor, rois: Tensor, scale: float, ra
     return geometry(shape, pooled) | sampling
 
 
+def _averages(
+    adapter: Adapter, input: Tensor, rois: Tensor, scale: float, height: int, width: int, *sampling: Any
+) -> Tensor:
+    boxes, channels = len(rois), input.shape[1]
+    output = output_like(input, (boxes, channels, height, width), torch.float32)
+    if threads := boxes * -(-channels // _GROUP) * height * width:
+        features = input.contiguous() if input.numel() else None
+        fields = _fields(input.shape, output, rois, scale, *sampling) | {"dtype": SHADER_DTYPES[input.dtype]}
+        adapter.run(adapter.shader("roi_align", threads, threads=threads, input=features, output=output, **fields))
+    return output
+
+
 @or_through(_cpu.roi_align)
 def roi_align(
     adapter: Adapter, input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool
 ) -> Tensor:
-    output = output_like(input, (rois.shape[0], input.shape[1], height, width), input.dtype)
-    if output.numel():
-        features = input.contiguous() if input.numel() else None
-        fields = _fields(input.shape, output, rois, scale, ratio, aligned)
-        adapter.run(adapter.shader("roi_align", words(output), input=features, output=output, **fields))
-    return output
+    return narrowed(adapter, _averages(adapter, input, rois, scale, height, width, ratio, aligned), input.dtype)
 
 
 def _sums(adapter: Adapter, grad: Tensor, rois: Tensor, scale: float, shape: Any, ratio: int, aligned: bool) -> Tensor:
@@ -66,7 +74,8 @@ def roi_align_backward(
 @probes("roi_align")
 def _(adapter: Adapter) -> Iterator[Pair]:
     for dtype, sampling in zip(HALF_AND_SINGLE, [(2, False), (0, True)], strict=True):
-        yield from roi_align.both_ways(adapter, noise(PROBED_SHAPE, dtype), probed_boxes(), 0.5, 2, 7, *sampling)
+        x, args = noise((2, _GROUP + 1, 9, 60), dtype), (probed_boxes(), 0.5, 2, 7, *sampling)
+        yield _averages(adapter, x.to(adapter.device), *args).cpu(), _cpu.roi_align(x.float(), *args)
 
 
 @probes("roi_align_backward")
