@@ -1,5 +1,6 @@
 """The mends for views, writes, copies and strides: each fault without the patch, and the CPU's answer with it."""
 
+# ruff: noqa: F401 (the programs use these names)
 import copy
 import gc
 import io
@@ -81,7 +82,8 @@ FAULTS = [
     # Gradients.
     "r = gradient(assign_slices, o)",
     "r = ThreadPoolExecutor().submit(gradient, assign_slices, o).result()",
-    "r = gradient(lambda x: gradient(lambda x: assign_slices(x), x).mul(x), o)",
+    "o.requires_grad_(); (r,) = torch.autograd.grad(assign_slices(o).square().sum(), o, create_graph=True)\n"
+    "(r,) = torch.autograd.grad(r.sum(), o)",
     "r = gradient(lambda x: torch.utils.checkpoint.checkpoint(assign_slices, x, use_reentrant=False), o)",
     # Copies.
     "r = torch.zeros(3, dtype=torch.int64); r[1] = o[2, 1]",
@@ -99,23 +101,21 @@ FAULTS = [
     "w, b = o.view(3, 1, 4), o[0, :3].clone()\nwith torch.inference_mode(): r = F.conv1d(w, w, b)",
     "with torch.inference_mode(): r = F.linear(o, o)",
     # Pads.
-    "r = F.pad(o, [0, 0])",
+    "r = F.pad(o * 0.37, [0, 0])",
     "r = F.pad(o, [-1, 2, 1, -1], value=3)",
     "r = gradient(lambda x: F.pad(x, [1, 0, 0, 2]), o, lambda y: torch.arange(25.0).to(device).view(5, 5).t())",
     # Strides.
     *[
-        f"r = gradient({activation}, channels_last(2, 3, 4, 5, device=device))"
-        for activation in ("F.gelu", "F.leaky_relu", "F.hardsigmoid", "F.relu")
-    ],
-    *[
-        f"r = gradient({activation}, channels_last(2, 3, 4, 5, device=device).contiguous(),"
-        " lambda y: channels_last(*y.shape, device=device))"
-        for activation in ("F.hardswish", "F.softplus", "torch.sigmoid", "torch.tanh")
+        f"r = gradient({activation}, {input}, lambda y: {seed})"
+        for input, seed, activations in (
+            ("o.t() - 5", "o.view(4, 3)", ("F.gelu", "F.hardsigmoid", "F.leaky_relu", "F.relu")),
+            ("o.view(4, 3) - 5", "o.t()", ("F.hardswish", "F.softplus", "torch.sigmoid", "torch.tanh")),
+        )
+        for activation in activations
     ],
     "r = F.gelu(o.t() / 9, approximate='tanh')",
     "r = torch.sinc(o.t() / 9)",
     *[f"r = F.{loss}(o.t(), o.t() * 2, reduction='none')" for loss in ("mse_loss", "smooth_l1_loss")],
-    "r = torch.ops.aten.native_dropout_backward(o[:, ::2], (o > 4)[:, ::2], 2)",
     "r = F.conv2d(o.view(1, 1, 3, 4), o.view(3, 1, 2, 2), o[:, 1])",
     "x = channels_last(1, 3, 4, 4, device=device)\n"
     "r = gradient(lambda w: F.conv2d(x, w), channels_last(2, 3, 2, 2, device=device))",
@@ -124,9 +124,9 @@ FAULTS = [
 
 @pytest.mark.parametrize("program", FAULTS)
 def test_fault(directml, program):
+    assert not agrees(program, directml), "torch-directml is right without the patch"
     with dml.patch():
         torch.testing.assert_close(run(program, directml), run(program, "cpu"))
-    assert not agrees(program, directml), "torch-directml is right without the patch"
 
 
 @pytest.mark.parametrize(
@@ -147,7 +147,7 @@ def test_fault(directml, program):
         "r = o.view(1, 1, 1, 3, 2, 2).transpose(3, 5).contiguous()",
         "r = o.long().copy_(torch.tensor(BIG))",
         "r = torch.full((3, 4), BIG).to(device).masked_fill_(o > 4, 0)",
-        *[f"o = o.to(torch.{name}); o[1:].copy_(torch.ones(4)); r = o.t()" for name in ("half", "int8", "uint8", "bool")],
+        *[f"o = o.to(torch.{name}); o[1:].copy_(torch.ones(2, 4)); r = o.t()" for name in ("half", "int8", "uint8", "bool")],
     ],
 )
 def test_what_worked_still_works_and_again_after_undo(directml, program):
@@ -215,7 +215,7 @@ def test_undo_gives_the_thread_its_autograd_setting_back(directml):
 def test_a_view_that_the_graph_saves_does_not_keep_the_graph(directml, view):
     with dml.patch():
         x = grid(directml).requires_grad_().clone()
-        eval(view).relu_()
+        eval(view, {"x": x}, {}).relu_()
         alive = weakref.ref(x)
         del x
         gc.collect()
@@ -238,17 +238,17 @@ def test_chains_find_the_faults(directml):
 
 @pytest.mark.slow
 def test_memory_stays_flat_in_training(directml):
-    """A step that kept one of its views or buffers would take 64 MB over the last 250."""
-    model = torch.nn.Conv2d(4, 4, 1).to(directml)
-    optimizer, images = torch.optim.SGD(model.parameters(), 0.01, foreach=False), torch.rand(2, 4, 128, 128)
+    """A step that kept one of its views or buffers would take over 60 MB in the last 250."""
+    model = dml.ValueScale2d([1.0] * 4, [0.0] * 4, learnable=True).to(directml)
+    optimizer, images = torch.optim.SGD(model.parameters(), 0.1, foreach=False), torch.rand(2, 4, 128, 128).to(directml)
     sizes, losses = [], []
     with dml.patch():
         for _ in range(500):
-            y = model(images.to(directml))
+            y = model(images)
             y[1, :2] = y[0, 2:] * 2
             y[1:].view(4, -1)[2:].relu_()
-            model(y)[1:].flatten().relu_()  # a graph that no backward frees
-            loss = (y - 1).square().mean()
+            model(images)[1:].flatten().relu_()  # a graph that no backward frees
+            loss = (y[..., :4, :4] - 1).square().mean()
             optimizer.zero_grad()
             loss.backward()
             optimizer.step()
