@@ -1,0 +1,118 @@
+"""With tiled resources, as on hardware, tensors share buffers. The test device has them unless it is told not to."""
+
+import ctypes
+import os
+
+import psutil
+import pytest
+import torch
+from support import ROOT, assert_equal, run_python
+
+import torch_dml_ops as dml
+from torch_dml_ops._directml import route
+
+ROIS = torch.tensor([[0.0, 0, 0, 7, 7], [1, 1, 2, 5, 6], [1, 3, 0, 7, 4]])
+# Each with the kernel that it must use. No output fills its last word, or its last group of threads.
+CALLS = {
+    "VALUE_SCALE_2D": (torch.float32, lambda x: dml.value_scale_2d(x, 2, [1, 2, 3])),
+    "value_scale_2d": (torch.float16, lambda x: dml.value_scale_2d(x[:1].clone(), torch.tensor([2.0]), 1)),
+    "RESAMPLE": (torch.float32, lambda x: dml.resample(x, [3, 3], "linear")),
+    "resample": (torch.uint8, lambda x: dml.resample(x, size=[5, 11])),
+    "ROI_POOLING": (torch.float32, lambda x: dml.roi_pool(x, ROIS, 3)),
+    "roi_pool_backward": (torch.float32, lambda x: gradient(lambda x: dml.roi_pool(x, ROIS, 3), x)),
+}
+GUARD = 0x5A5A5A5A
+
+
+def gradient(call, x):
+    output = call(leaf := x.detach().requires_grad_())
+    return torch.autograd.grad(output, leaf, output.detach())[0]
+
+
+def offset_of(tensor):
+    return route.adapter_or_reason(tensor.device)._carrier.buffer_of(tensor).Offset
+
+
+@pytest.fixture
+def tiled(counters, directml):
+    if "SOFTGPU_NO_TILES" in os.environ:
+        pytest.skip("tiled resources are switched off")
+    return directml
+
+
+def check_offsets_and_neighbours(device, kernel):
+    dtype, call = CALLS[kernel]
+    host = torch.randint(100, (2, 3, 9, 9)).to(dtype)
+    call(host.to(device))  # its first use makes tensors of its own
+    assert route.adapter_or_reason(device).faults[kernel] == ""
+    expected = call(host)
+
+    # Every other tensor of the output's size is freed, so that the output falls into a hole between two guards.
+    guard = torch.full((-(-expected.nbytes // 4),), GUARD, dtype=torch.int32)
+    _, x = sorted((host.to(device) for _ in range(2)), key=offset_of)
+    x.cpu()  # waits for the GPU, which holds tensors until it is done
+    guards = sorted((guard.to(device) for _ in range(101)), key=offset_of)
+    holes = [offset_of(each) for each in guards[1::2]]
+    del guards[1::2]
+    x.cpu()
+    output = call(x)
+
+    assert offset_of(x) > 0
+    assert offset_of(output) in holes
+    torch.testing.assert_close(output.cpu(), expected)
+    assert_equal(x, host)
+    for each in guards:
+        assert_equal(each, guard)
+
+
+@pytest.mark.slow
+def test_kernels_honour_offsets_and_leave_their_neighbours_alone(tiled):
+    """In a new process, whose arena has no other holes."""
+    code = """
+        import torch_directml, test_tiles
+        for kernel in test_tiles.CALLS:
+            print(kernel, flush=True)
+            test_tiles.check_offsets_and_neighbours(torch_directml.device(), kernel)
+    """
+    done = run_python(code=code, cwd=ROOT / "tests")
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
+def test_tensors_share_a_buffer(tiled):
+    tensors = [torch.ones(9).to(tiled) for _ in range(4)]
+    assert len({offset_of(each) for each in tensors}) > 1
+
+
+def test_freed_memory_and_objects_are_used_again(tiled):
+    def churn():
+        for step in range(100):
+            torch.empty((step % 10 + 1) << 16, device=tiled).fill_(1).view(-1, 1024)[0].cpu()
+        return ctypes.CDLL("libd3d12.so").softgpu_most_objects(), psutil.Process().memory_info().rss >> 20
+
+    (objects, megabytes), (later_objects, later_megabytes) = churn(), churn()
+    assert later_objects - objects < 50
+    assert later_megabytes - megabytes < 40  # of 140 written
+
+
+@pytest.mark.slow
+def test_a_short_run_without_tiles(tiled):
+    variables = os.environ | {"SOFTGPU_NO_TILES": "1", "EXAMPLES": "10"}
+    code = """
+        import sys, pytest, torch, torch_directml, test_tiles
+        tensors = [torch.ones(9).to(torch_directml.device()) for _ in range(4)]
+        assert [test_tiles.offset_of(each) for each in tensors] == [0] * 4
+        sys.exit(pytest.main(sys.argv[1:]))
+    """
+    files = "test_directml.py", "test_value_scale_2d.py", "test_roi_pool.py", "test_patch.py"
+    options = "-qx", "-p", "no:cacheprovider", "-m", "directml and not slow"
+    done = run_python(*options, *files, code=code, cwd=ROOT / "tests", env=variables)
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+
+
+@pytest.mark.parametrize("size", [3, 1000, 70_000])
+def test_the_device_runs_reductions_that_add_in_64_bits(directml, size):
+    flags, numbers = torch.ones(size, dtype=torch.bool), torch.randint(-(2**40), 2**40, (size,))
+    assert flags.to(directml).all().item()
+    flags[-2] = False
+    assert not flags.to(directml).all().item()
+    assert numbers.to(directml).sum().item() == numbers.sum().item()
