@@ -1,24 +1,24 @@
-"""Find objects in a photo with an ImageNet classifier, used as a Fast R-CNN, and draw them."""
+"""Find objects in photos with DETR, a pretrained detector, and draw them."""
 
 import argparse
-import itertools
-import math
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import skimage.data
-import timm
 import torch
 from devices import add_device_option, choose_device
+from huggingface_hub import hf_hub_download
 from PIL import Image, ImageDraw, ImageFont, ImageOps
-from torch import Tensor
+from torchvision.ops import box_convert, clip_boxes_to_image
 
 import torch_dml_ops as dml
 
-MODEL = "resnet18.a1_in1k"  # from huggingface.co/timm, 47 MB
-STRIDE, AREA, LONGEST_SIDE = 16, 320 * 480, 1024  # of the features, and of the resized photo
-LEAST_SCORE = 0.6
+MODEL = "facebook/detr-resnet-50"
+MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+LONGEST_SIDE = 1333 / 800  # as a multiple of --size, as in DETR's training
+COLOURS = ["yellow", "cyan", "lime", "magenta", "orange", "white"]
 
 
 class Detection(NamedTuple):
@@ -35,82 +35,85 @@ def open_photo(path: Path) -> Image.Image:
     return Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA")).convert("RGB")
 
 
-def proposals(width: int, height: int) -> Tensor:
-    """Windows of a few sizes, on a grid."""
-    boxes = []
-    for share, steps in ((0.9, 2), (0.7, 3), (0.5, 4)):
-        for left, top in itertools.product(np.linspace(0, 1 - share, steps), repeat=2):
-            boxes.append([left * width, top * height, (left + share) * width - 1, (top + share) * height - 1])
-    return torch.tensor(boxes, dtype=torch.float32)
+def load_model() -> torch.nn.Module:
+    print(f"Loading {MODEL}. The first run downloads it (167 MB).", flush=True)
+    try:
+        files = [hf_hub_download(MODEL, name) for name in ("config.json", "model.safetensors")]
+    except Exception as error:  # its class depends on the hub's HTTP library
+        sys.exit(f"Cannot download {MODEL}: {error}\nCheck the network, or try examples/drop_in.py, which needs none.")
+    from transformers import DetrConfig, DetrForObjectDetection, logging  # takes seconds
+
+    logging.set_verbosity_error()  # it would list the file's unused counters
+    config = DetrConfig.from_pretrained(folder := Path(files[0]).parent)
+    config.use_pretrained_backbone = False  # or transformers 4 downloads a ResNet, only to overwrite it
+    return DetrForObjectDetection.from_pretrained(folder, config=config).eval()
 
 
 @torch.no_grad()
-def classify(photo: Image.Image, boxes: Tensor, device: torch.device) -> Tensor:
-    """Each box's probability of each ImageNet class."""
-    net = timm.create_model(MODEL, pretrained=True).eval().to(device)
-    mean, std = ([255 * value for value in net.pretrained_cfg[name]] for name in ("mean", "std"))
-    zoom = min((AREA / (photo.width * photo.height)) ** 0.5, LONGEST_SIDE / max(photo.size))
-    size = [max(round(side * zoom), 1) for side in (photo.height, photo.width)]
+def detect(model: torch.nn.Module, photo: Image.Image, side: int, threshold: float) -> list[Detection]:
+    """The objects, best first. The photo is resized and normalised on the model's device."""
+    zoom = min(side / min(photo.size), side * LONGEST_SIDE / max(photo.size))
+    size = [max(round(each * zoom), 1) for each in (photo.height, photo.width)]
+    pixels = torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None].to(model.device)
+    resized = dml.interpolate(pixels, size, mode="bilinear", antialias=True)
+    output = model(dml.normalize(resized, 255 * MEAN, 255 * STD))
 
-    pixels = torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None].to(device)
-    x = dml.resample(dml.normalize(pixels, mean, std), size=size, mode="linear")
-    features = net.layer3(net.layer2(net.layer1(net.maxpool(net.act1(net.bn1(net.conv1(x)))))))
-    pooled = dml.roi_pool(features, [boxes], 14, zoom / STRIDE)
-    return net.forward_head(net.layer4(pooled)).cpu().softmax(1)
-
-
-def merge(boxes: Tensor, probabilities: Tensor) -> list[Detection]:
-    """Confident windows, best first. One that overlaps a better one joins it if they agree, or else is dropped."""
-    scores, classes = probabilities.max(1)
-    names, detections = timm.data.ImageNetInfo(), []
-    for i in scores.argsort(descending=True)[: int((scores >= LEAST_SCORE).sum())].tolist():
-        label, box = names.index_to_description(int(classes[i])).split(",")[0], boxes[i].tolist()
-        better = next((found for found in detections if overlap(box, found.box) > 0.1), None)
-        if better is None:
-            detections.append(Detection(label, float(scores[i]), box))
-        elif better.label == label:
-            better.box[:] = *map(min, box[:2], better.box[:2]), *map(max, box[2:], better.box[2:])
-    return detections
-
-
-def overlap(a: list[float], b: list[float]) -> float:
-    """The share of `a` that lies in `b`."""
-    return math.prod(max(min(a[i + 2], b[i + 2]) - max(a[i], b[i]), 0) / (a[i + 2] - a[i]) for i in (0, 1))
+    scores, classes = output.logits[0].cpu().softmax(1)[:, :-1].max(1)  # the last class is "no object"
+    boxes = box_convert(output.pred_boxes[0].cpu(), "cxcywh", "xyxy") * torch.tensor(photo.size * 2)
+    boxes = clip_boxes_to_image(boxes, (photo.height - 1, photo.width - 1))
+    return [
+        Detection(model.config.id2label[int(classes[i])], float(scores[i]), boxes[i].tolist())
+        for i in scores.argsort(descending=True)
+        if scores[i] >= threshold
+    ]
 
 
 def draw(photo: Image.Image, detections: list[Detection]) -> None:
-    pen, line = ImageDraw.Draw(photo), max(max(photo.size) // 200, 1)
-    font = ImageFont.load_default(8 * line)
-    for label, score, box in detections:
-        corner, text = (box[0] + line, box[1] + line), f" {label} {score:.2f} "
-        pen.rectangle(box, outline="yellow", width=line)
-        pen.rectangle((*corner, corner[0] + font.getlength(text), corner[1] + 10 * line), fill="yellow")
-        pen.text(corner, text, fill="black", font=font)
+    pen, line = ImageDraw.Draw(photo), max(max(photo.size) // 300, 1)
+    font = ImageFont.load_default(max(8 * line, 12))
+    colours = [COLOURS[i % len(COLOURS)] for i in range(len(detections))]
+    for found, colour in zip(detections, colours, strict=True):
+        pen.rectangle(found.box, outline=colour, width=line)
+    for (label, score, box), colour in zip(detections[::-1], colours[::-1], strict=True):  # the best on top
+        width, height = font.getlength(text := f" {label} {score:.2f} "), 1.25 * font.size
+        left, top = max(min(box[0], photo.width - width), 0), max(box[1] - height, 0)
+        pen.rectangle((left, top, left + width, top + height), fill=colour)
+        pen.text((left, top), text, fill="black", font=font)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("image", nargs="?", type=Path, help="default: scikit-image's cat")
-    parser.add_argument("--output", type=Path, default=Path("detections.png"))
+    parser.add_argument("image", nargs="*", type=Path, help="default: a photo that comes with scikit-image")
+    parser.add_argument("--output", type=Path, default=Path("detections.png"), help="numbered, for several photos")
+    parser.add_argument("--size", type=int, default=800, help="the shorter side that the model sees; default: 800")
+    parser.add_argument("--threshold", type=float, default=0.9, help="the least score to show; default: 0.9")
     add_device_option(parser)
     args = parser.parse_args()
-    try:
-        photo = open_photo(args.image) if args.image else Image.fromarray(skimage.data.chelsea())
-    except (OSError, Image.DecompressionBombError) as error:
-        parser.error(f"cannot read {args.image}: {error}")
-    if min(photo.size) < STRIDE:
-        parser.error(f"{args.image} is {photo.width}x{photo.height}; each side needs at least {STRIDE} pixels")
+    if not 32 <= args.size <= 2048:
+        parser.error("--size must be from 32 to 2048")
+    if not 0 <= args.threshold <= 1:
+        parser.error("--threshold must be from 0 to 1")
+    photos = [] if args.image else [Image.fromarray(skimage.data.coffee())]
+    for path in args.image:
+        try:
+            photos.append(open_photo(path))
+        except (OSError, Image.DecompressionBombError) as error:
+            parser.error(f"cannot read {path}: {error}")
 
-    boxes = proposals(*photo.size)
-    detections = merge(boxes, classify(photo, boxes, choose_device(args.device)))
-    for label, score, box in detections:
-        print(f"{label}: {score:.2f} at {[round(value) for value in box]}")
-    draw(photo, detections)
-    try:
-        photo.save(args.output)
-    except (OSError, ValueError) as error:
-        parser.error(f"cannot write {args.output}: {error}")
-    print(f"Wrote {args.output} with {len(detections)} object(s)")
+    device = choose_device(args.device)
+    dml.patch()
+    model = load_model().to(device)
+    for number, photo in enumerate(photos, 1):
+        detections = detect(model, photo, args.size, args.threshold)
+        for label, score, box in detections:
+            print(f"{label}: {score:.2f} at {[round(value) for value in box]}")
+        draw(photo, detections)
+        try:
+            output = args.output.with_stem(f"{args.output.stem}-{number}") if len(photos) > 1 else args.output
+            photo.save(output)
+        except (OSError, ValueError) as error:
+            parser.error(f"cannot write {args.output}: {error}")
+        print(f"Wrote {output} with {len(detections)} object(s)")
 
 
 if __name__ == "__main__":

@@ -1,11 +1,18 @@
+import json
+import os
 import re
 import runpy
+import sys
 
 import numpy as np
 import pytest
 import skimage.data
+import torch
 from PIL import Image
 from support import ROOT, is_directml, run_python
+from torchvision.ops import box_iou
+
+import torch_dml_ops as dml
 
 EXAMPLES = ROOT / "examples"
 
@@ -21,38 +28,102 @@ def test_raw_ops(capsys):
     assert "[2, 3, 7, 7]" in capsys.readouterr().out
 
 
-def test_detect_finds_the_cat(our_device, tmp_path):
-    printed = run_example("detect.py", our_device, "--output", tmp_path / "found.png")
-    assert re.findall(r"^(.*): [\d.]+ at (.*)", printed, re.MULTILINE) == [("Egyptian cat", "[0, 0, 450, 299]")]
-    assert Image.open(tmp_path / "found.png").size == (451, 300)
-
-
-def test_photos_as_users_bring_them(tmp_path, monkeypatch):
+@pytest.fixture
+def load(monkeypatch):
+    """load(name, *its arguments): an example's globals."""
     monkeypatch.syspath_prepend(EXAMPLES)
-    open_photo = runpy.run_path(str(EXAMPLES / "detect.py"))["open_photo"]
+
+    def loaded(name, *args):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, args)])
+        return runpy.run_path(str(EXAMPLES / name))
+
+    return loaded
+
+
+def test_drop_in(load, our_device, capsys):
+    load("drop_in.py", "--device", "directml" if is_directml(our_device) else "cpu")
+    assert "The results are equal: True" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_detect_finds_and_draws_the_cup_the_table_and_the_spoon(tmp_path):
+    printed = run_example("detect.py", torch.device("cpu"), "--output", tmp_path / "found.png")
+    found = {label: json.loads(box) for label, box in re.findall(r"^(.*): [\d.]+ at (.*)", printed, re.MULTILINE)}
+    expected = {"cup": [170, 15, 410, 290], "dining table": [0, 0, 600, 400], "spoon": [325, 65, 425, 330]}
+    assert list(found) == list(expected)
+    assert box_iou(*(torch.tensor(list(boxes.values())) for boxes in (found, expected))).diagonal().min() > 0.9
+    left, top, _, bottom = found["cup"]
+    assert Image.open(tmp_path / "found.png").getpixel((left, (top + bottom) // 2)) == (255, 255, 0)
+
+
+def exif_of_a_sideways_photo():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    return exif
+
+
+@pytest.mark.slow
+@pytest.mark.network
+def test_detect_finds_the_same_objects_on_directml(load, directml, tmp_path):
+    cup, person = Image.fromarray(skimage.data.coffee()), Image.fromarray(skimage.data.astronaut())
+    cup.convert("L").save(tmp_path / "grey.png")
+    person.rotate(90, expand=True).save(tmp_path / "rotated.jpg", exif=exif_of_a_sideways_photo())
+    cup.putalpha(255)
+    cup.paste((0, 0, 0, 0), (0, 0, 100, 400))
+    cup.save(tmp_path / "transparent.png")
+    labels = {"grey.png": "cup", "rotated.jpg": "person", "transparent.png": "cup"}
+
+    example = load("detect.py")
+    model, photos = example["load_model"](), [example["open_photo"](tmp_path / name) for name in labels]
+    with dml.patch():
+        runs = [[example["detect"](model.to(each), photo, 256, 0.9) for photo in photos] for each in ("cpu", directml)]
+    for label, expected, actual in zip(labels.values(), *runs, strict=True):
+        assert label in [each.label for each in expected]
+        assert [each.label for each in actual] == [each.label for each in expected]
+        for ours, right in zip(actual, expected, strict=True):
+            assert ours.score == pytest.approx(right.score, abs=1e-3)
+            assert ours.box == pytest.approx(right.box, abs=0.5)
+
+
+@pytest.mark.slow
+def test_detect_says_when_it_cannot_download(tmp_path):
+    variables = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    done = run_python(EXAMPLES / "detect.py", "--device", "cpu", env=variables)
+    assert done.returncode == 1
+    assert "Cannot download facebook/detr-resnet-50" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_photos_as_users_bring_them(load, tmp_path):
+    open_photo = load("detect.py")["open_photo"]
     grey = Image.fromarray(skimage.data.chelsea()).convert("L")
     grey.paste(255, (0, 0, 9, 9))
-    transparent, sideways = grey.convert("RGBA"), Image.Exif()
+    transparent = grey.convert("RGBA")
     transparent.paste((0, 0, 0, 0), (0, 0, 9, 9))
-    sideways[0x0112] = 6
     variants = [
         (grey, {}),
         (grey.convert("P"), {}),
         (transparent, {}),
         (Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), {}),
-        (grey.rotate(90, expand=True), {"exif": sideways}),
+        (grey.rotate(90, expand=True), {"exif": exif_of_a_sideways_photo()}),
     ]
     for photo, options in variants:
         photo.save(tmp_path / "photo.png", **options)
         assert np.array_equal(open_photo(tmp_path / "photo.png"), grey.convert("RGB"))
 
 
-def test_detect_names_a_file_that_is_no_photo():
-    done = run_python(EXAMPLES / "detect.py", __file__)
-    assert done.returncode == 2
-    assert "cannot read" in done.stderr
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [([__file__], "cannot read"), (["--size", 0], "--size must be"), (["--threshold", "nan"], "--threshold must be")],
+)
+def test_detect_names_a_bad_argument(load, capsys, args, message):
+    with pytest.raises(SystemExit, match="2"):
+        load("detect.py", *args)["main"]()
+    assert message in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_train_follows_torchvision(our_device, tmp_path):
     printed = run_example("train.py", our_device, "--output", tmp_path / "loss.png")
     ours, theirs = (
