@@ -4,12 +4,13 @@ They use neither Python's nor torch's ABI, so one wheel serves every version of 
 `bdist_wheel --plat-name` with a key of TARGETS cross-compiles.
 """
 
+import os
 import shutil
 import subprocess
 import sys
 import sysconfig
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -43,21 +44,24 @@ class BuildLibraries(build_ext):
     def get_ext_filename(self, fullname: str) -> str:
         return str(Path(*fullname.split("."))) + (".dll" if self.platform.startswith("win") else ".so")
 
-    def build_extension(self, ext: Extension) -> None:
+    def zig(self, *args: str | Path, output: Path) -> Path:
         target = ["-target", TARGETS[self.platform]] if self.platform in TARGETS else []
+        subprocess.run([sys.executable, "-m", "ziglang", "cc", *target, "-O2", "-s", *args, "-o", output], check=True)
+        return output
 
-        def zig(*args: str | Path) -> None:
-            subprocess.run([sys.executable, "-m", "ziglang", "cc", *target, "-O2", "-s", *args], check=True)
+    def build_extensions(self) -> None:
+        """All sources share one queue. The first link, for which Zig builds a C runtime, runs beside it."""
+        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
 
-        with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor() as pool:
-            objects = {source: Path(folder, f"{Path(source).stem}.o") for source in ext.sources}
-            flags = *FLAGS.split(), *ext.extra_compile_args
-            list(pool.map(lambda source: zig(*flags, "-c", source, "-o", objects[source]), objects))
-            # Linked for the baseline: Zig builds a C runtime, for minutes, for each processor that it links for.
-            output = Path(self.get_ext_fullpath(ext.name))
-            zig("-mcpu=baseline", "-shared", *objects.values(), "-o", Path(folder, output.name))
-            output.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(Path(folder, output.name), output)
+            def start(ext: Extension, source: str) -> Future[Path]:
+                output = Path(folder, f"{ext.name}.{Path(source).stem}.o")
+                return pool.submit(self.zig, *FLAGS.split(), *ext.extra_compile_args, "-c", source, output=output)
+
+            for ext, jobs in [(ext, [start(ext, source) for source in ext.sources]) for ext in self.extensions]:
+                output, objects = Path(self.get_ext_fullpath(ext.name)), [job.result() for job in jobs]
+                output.parent.mkdir(parents=True, exist_ok=True)
+                # Linked for the baseline, or Zig would build that runtime again for each processor.
+                shutil.copy(self.zig("-mcpu=baseline", "-shared", *objects, output=Path(folder, output.name)), output)
 
     def run(self) -> None:
         super().run()
@@ -72,10 +76,10 @@ class WheelForEveryPython(bdist_wheel):
 
 setup(
     ext_modules=[
+        library("_directml.carrier-native", ["csrc/directml/carrier.cpp"]),
         library("_cpu.kernels-baseline", KERNELS),
         library("_cpu.kernels-avx2", KERNELS, "baseline+avx2+f16c"),
         library("_cpu.kernels-avx512", KERNELS, "x86_64_v4"),
-        library("_directml.carrier-native", ["csrc/directml/carrier.cpp"]),
     ],
     cmdclass={"build_ext": BuildLibraries, "bdist_wheel": WheelForEveryPython},
 )
