@@ -7,9 +7,9 @@
 struct Upcoming {
   uintptr_t first, last, step;
 
-  INLINE void fetch() {
-    __builtin_prefetch((const void*)first), __builtin_prefetch((const void*)last);
-    first += step, last += step;
+  INLINE void fetch(int rows) {
+    if (rows > 0) __builtin_prefetch((const void*)last), last += step;
+    if (rows > 1) __builtin_prefetch((const void*)first), first += step;
   }
 };
 
@@ -52,6 +52,9 @@ template <class R> class Across {
     } else if (kPermutes<R> && reach <= 2 * kWidth) {
       spread_weights<kWidth>(taps_, [](int64_t lane, int64_t t) { return t * kWidth + lane; });
       if constexpr (kPermutes<R>) kernel_ = taps_ == 2 ? by_reach<2>(reach) : by_reach<kAnyTaps>(reach);
+    } else if (kSame<R, float> && depth_ == 1 && taps_ <= 2) {
+      spread_weights<8>(2, [](int64_t lane, int64_t t) { return lane / 2 % 2 * 8 + lane / 4 * 4 + lane % 2 * 2 + t; });
+      if constexpr (kSame<R, float>) kernel_ = &Across::by_pairs;
     } else if (depth_ == 1) {
       taps_ = ceil_div(taps_, 4) * 4;
       spread_weights<8>(taps_,
@@ -110,11 +113,12 @@ template <class R> class Across {
 
   // Stores group(i) for each group's first output. A zero weight must not let a NaN or an infinity in,
   // so a row that has one is summed again without the padding.
-  template <int Lanes, bool Padded> INLINE void run_groups(const R* from, R* to, Upcoming upcoming, auto group) const {
+  template <int Lanes, bool Padded, int Fetched = 2>
+  INLINE void run_groups(const R* from, R* to, Upcoming upcoming, auto group) const {
     Vec<R, Lanes> total{};
     auto write = [&](int64_t i) INLINE_LAMBDA {
       auto sums = group(i);
-      upcoming.fetch(), store_raw(to + i, sums), total += sums;
+      upcoming.fetch(Fetched), store_raw(to + i, sums), total += sums;
     };
     int64_t last = size_ - Lanes;
     for (int64_t i = 0; i < last; i += Lanes) write(i);
@@ -127,7 +131,8 @@ template <class R> class Across {
     const int32_t *lane = lanes(), *base = bases();
     const R* weights = weights_;
     int64_t taps = Taps > 0 ? Taps : taps_, depth = depth_;
-    run_groups<kWidth, Taps != kPick>(from, to, upcoming, [&](int64_t) INLINE_LAMBDA {
+    constexpr int kFetched = Reach == kWidth ? Taps != kPick : 2;  // a row that grows has less to fetch
+    run_groups<kWidth, Taps != kPick, kFetched>(from, to, upcoming, [&](int64_t) INLINE_LAMBDA {
       const R* at = from + *base++;
       auto sums = lookup<Reach>(at, lane);
       if constexpr (Taps != kPick) {
@@ -140,7 +145,21 @@ template <class R> class Across {
     });
   }
 
-  // Where they lie far apart, each output loads four of its own taps at a time.
+  // Where they lie far apart, each output loads its own taps: here both of two, as one double.
+  void by_pairs(const R* from, R* to, const Upcoming& upcoming) const {
+    const int32_t* indices = indices_;
+    const R* weights = weights_;
+    run_groups<8, true>(from, to, upcoming, [&](int64_t i) INLINE_LAMBDA {
+      auto pair = [&](int lane) INLINE_LAMBDA { return load_raw<1>((const double*)(from + indices[i + lane]))[0]; };
+      auto terms = [&](int k) INLINE_LAMBDA {
+        return load_raw<8>(weights + 4 * k) * (Vec<R, 8>)Vec<double, 4>{pair(k), pair(k + 1), pair(k + 4), pair(k + 5)};
+      };
+      auto sums = add_pairs(terms(0), terms(2));
+      return weights += 16, sums;
+    });
+  }
+
+  // And here four at a time.
   void by_quads(const R* from, R* to, const Upcoming& upcoming) const {
     const int32_t* indices = indices_;
     const R* weights = weights_;

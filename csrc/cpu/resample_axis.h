@@ -44,9 +44,16 @@ template <class In, class Out> INLINE void mix(const In* from, int64_t count, au
     return for_vectors(to, size, [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, u * load<N>(a + i)); });
   const In* b = from + term(1).offset;
   auto v = term(1).weight;
+  // The processor does not follow so many rows at once. Half of the next sum's lie this far on.
+  uintptr_t ahead = (b - a) * sizeof(In) * (count / 2);
   for_vectors(to, size, [=]<int N>(int64_t i) INLINE_LAMBDA {
     auto sum = u * load<N>(a + i) + v * load<N>(b + i);
-    for (int64_t t = 2; t < count; ++t) sum += term(t).weight * load<N>(from + term(t).offset + i);
+    for (int64_t t = 2; t < count; ++t) {
+      const In* at = from + term(t).offset + i;
+      for (unsigned line = 0; line + 64 <= N * sizeof(In); line += 64)
+        __builtin_prefetch((const void*)(uintptr_t(at) + ahead + line));
+      sum += term(t).weight * load<N>(at);
+    }
     store<N>(to + i, sum);
   });
 }

@@ -37,14 +37,10 @@ template <class In, class Out> int64_t scale_values(const Call& call) {
   auto apply = [inverse = call.inverse](auto value, auto scale, auto bias)
                    INLINE_LAMBDA { return inverse ? (value - bias) / scale : value * scale + bias; };
   call.threads.for_work(total / 4).each(ceil_div(total, kJobElements), [&](int64_t job, int64_t) {
-    constexpr int64_t kRun = 512;
-    alignas(64) Out buffer[kRun + Writer<Out>::kBatch];
-    Writer<Out> writer(total, buffer);
-    int64_t longest = writer.streams(total) ? kRun : kJobElements;
     for (int64_t at = job * kJobElements, end = min(at + kJobElements, total), count; at < end; at += count) {
-      count = min(min(run - at % run, end - at), longest);
+      count = min(run - at % run, end - at);
       const In* from = input + at;
-      Out* to = writer.place(output + at, count);
+      Out* to = output + at;
       if (patterned) {
         const R *scale = scales + at % run, *bias = biases + at % run;
         for_vectors(to, count, [=]<int N>(int64_t i) INLINE_LAMBDA {

@@ -184,36 +184,3 @@ INLINE void finish_streaming() {
   _mm_sfence();
 #endif
 }
-
-// Writes an output of `size` elements in runs. One too large for the cache is gathered in `buffer`, which
-// must hold kBatch more elements than any run, and then streamed in whole cache lines.
-template <class T> class Writer {
- public:
-  static constexpr int64_t kBatch = 256;
-
-  // Past 32 MB malloc maps fresh pages, and clearing one has just brought it into the cache.
-  static bool streams(int64_t size) { return size * sizeof(T) >= kStreamedBytes && size * sizeof(T) < 32 << 20; }
-
-  Writer(int64_t size, T* buffer) : buffer_(streams(size) ? buffer : nullptr) {}
-  ~Writer() { flush(held_), finish_streaming(); }
-
-  // Where to put the `count` elements that belong at `to`. They must be there by the next call.
-  INLINE T* place(T* to, int64_t count) {
-    if (!buffer_) return to;
-    if (to != to_ + held_) flush(held_), to_ = to;
-    else if (held_ >= kBatch) flush(held_ - uintptr_t(to) % 64 / sizeof(T));
-    held_ += count;
-    return buffer_ + held_ - count;
-  }
-
- private:
-  void flush(int64_t count) {
-    if (!count) return;
-    stream_copy(to_, buffer_, count * sizeof(T));
-    to_ += count, held_ -= count;
-    memcpy(buffer_, buffer_ + count, held_ * sizeof(T));
-  }
-
-  T *buffer_, *to_ = nullptr;
-  int64_t held_ = 0;
-};
