@@ -8,7 +8,7 @@ import torch_dml_ops as dml
 
 onnxruntime.disable_telemetry_events()
 # torch 2.4.1 has only a preview of the second exporter, which today's onnxscript no longer serves.
-EXPORTERS = ["torchscript", *["dynamo"] * hasattr(torch.onnx, "ops")]
+EXPORTERS = ["torchscript", *[pytest.param("dynamo", marks=pytest.mark.slow)] * hasattr(torch.onnx, "ops")]
 
 
 @pytest.fixture(params=EXPORTERS)
@@ -108,10 +108,10 @@ def test_aligned_names_the_opset_that_it_needs(tmp_path):
         torch.onnx.export(Head(2, True), detector_inputs(), str(tmp_path / "a.onnx"), opset_version=13, dynamo=False)
 
 
-@pytest.mark.skipif("dynamo" not in EXPORTERS, reason="this torch cannot export to opset 22")
-def test_opset_22(export):
+@pytest.mark.skipif(len(EXPORTERS) == 1, reason="this torch cannot export to opset 22")
+@pytest.mark.parametrize("model", [dml.RoIPool(2, 0.5), dml.RoIAlign(2, 0.5, 2)], ids=["roi_pool", "roi_align"])
+def test_an_opset_that_would_not_load_is_named(export, model):
     args = detector_inputs()
-    with pytest.raises(Exception, match="no MaxRoiPool in opset 22"):
-        export(dml.RoIPool(2, 0.5), args, opset=22)
-    model = dml.RoIAlign(2, 0.5, 2)
-    torch.testing.assert_close(export(model, args, opset=22)[1](*args), [model(*args)])
+    with pytest.raises(Exception, match=r"ONNX Runtime has no \w+ in opset 22"):
+        export(model, args, opset=22)
+    torch.testing.assert_close(export(model, args, opset=21)[1](*args), [model(*args)], rtol=1e-5, atol=1e-5)

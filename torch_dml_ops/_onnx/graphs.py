@@ -38,7 +38,8 @@ class ExportGraph:
     def kept_boxes(self, inputs: list[Any]) -> Tensor:
         """The indices that NonMaxSuppression keeps."""
         # The tracer takes an unknown length only from an operation of torch's, and the last one must find the true one.
-        unknown = inputs[1].nonzero().shape[0]
+        with torch._guards.detect_fake_mode(inputs).shape_env.ignore_fresh_unbacked_symbols():  # type: ignore[union-attr]
+            unknown = inputs[1].nonzero().shape[0]
         kept = torch.onnx.ops.symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=(unknown, 3))[:, 2]
         return kept[kept >= 0]
 

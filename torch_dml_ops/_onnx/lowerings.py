@@ -16,11 +16,13 @@ def _value(graph: Graph, value: Any, dtype: torch.dtype) -> Any:
     return graph.constant(value, dtype) if isinstance(value, (int, float, list)) else graph.cast(value, dtype)
 
 
-def _roi_pool(graph: Graph, input: Any, rois: Any, scale: float, height: int, width: int) -> Any:
+def _check_opset(graph: Graph, op: str, node: str) -> None:
     if graph.opset() > 21:
-        raise ValueError(
-            f"dml::roi_pool: ONNX Runtime has no MaxRoiPool in opset {graph.opset()}; export to 21 or less"
-        )
+        raise ValueError(f"dml::{op}: ONNX Runtime has no {node} in opset {graph.opset()}; export to 21 or less")
+
+
+def _roi_pool(graph: Graph, input: Any, rois: Any, scale: float, height: int, width: int) -> Any:
+    _check_opset(graph, "roi_pool", "MaxRoiPool")
     # ONNX Runtime pools only in float32.
     inputs = [graph.cast(input, torch.float32), _value(graph, rois, torch.float32)]
     shape = graph.shape(inputs[1])[0], graph.shape(input)[1], height, width
@@ -31,6 +33,7 @@ def _roi_pool(graph: Graph, input: Any, rois: Any, scale: float, height: int, wi
 def _roi_align(
     graph: Graph, input: Any, rois: Any, scale: float, height: int, width: int, ratio: int, aligned: bool
 ) -> Any:
+    _check_opset(graph, "roi_align", "RoiAlign")
     dtype = compute_dtype(graph.dtype(input))
     rois = _value(graph, rois, dtype)
     boxes = graph.shape(rois)[0]

@@ -65,7 +65,7 @@ def on_channels(operator: Any, batch: Tensor, *args: Any) -> Any:
 def as_pair(op: str, output_size: BroadcastingList2[int]) -> list[int]:
     size: list[int] = output_size  # TorchScript has made a pair of it
     if not torch.jit.is_scripting():
-        is_sequence = isinstance(output_size, (list, tuple)) or getattr(output_size, "ndim", 0)
+        is_sequence = isinstance(output_size, (list, tuple)) or getattr(output_size, "ndim", False)
         size = list(output_size) if is_sequence else [output_size] * 2
     if len(size) != 2:
         raise ValueError(f"dml::{op}: output_size must be an int or (height, width), not {output_size}")

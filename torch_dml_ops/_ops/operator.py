@@ -55,6 +55,7 @@ class Operator(torch.autograd.function._SingleLevelFunction):
     op: ClassVar[Any]
     run: ClassVar[Callable[..., Any]]
     fake: ClassVar[Callable[..., Any]]
+    apply: ClassVar[Callable[..., Any]]
     on_batch: ClassVar[Any] = None
 
     def __init_subclass__(cls) -> None:

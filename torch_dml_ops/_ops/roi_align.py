@@ -41,10 +41,10 @@ class _Align(Linear):
         return input.new_empty((rois.shape[0], input.shape[1], height, width))
 
     @staticmethod
-    def setup_context(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
-        ctx.shape, ctx.constants = args[0].shape, args[2:]
-        ctx.save_for_backward(args[1])
-        ctx.save_for_forward(args[1])
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.shape, ctx.constants = inputs[0].shape, inputs[2:]
+        ctx.save_for_backward(inputs[1])
+        ctx.save_for_forward(inputs[1])
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:

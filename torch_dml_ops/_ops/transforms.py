@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_map_only
 
 
 def through(operator: Any, args: tuple[Any, ...]) -> Any:
-    layer, args = innermost(), tree_map_only(Tensor, _functorch.unwrap_if_dead, args)
+    layer: Any = innermost()
+    args = tree_map_only(Tensor, _functorch.unwrap_if_dead, args)
     if layer.key() == _functorch.TransformType.Vmap:
         return _through_vmap(operator, layer, args)
     if layer.key() == _functorch.TransformType.Functionalize:
