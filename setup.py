@@ -25,6 +25,7 @@ TARGETS = {
 # Contraction is off because coordinates must round as torch's do.
 FLAGS = "-std=c++20 -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti -ffp-contract=off -fno-strict-aliasing"
 KERNELS = sorted(path.as_posix() for path in Path("csrc/cpu").glob("*.cpp"))
+CARRIER = sorted(path.as_posix() for path in Path("csrc/directml").glob("*.cpp"))
 HEADERS = sorted(path.as_posix() for path in Path("csrc").rglob("*.h"))
 
 
@@ -76,7 +77,7 @@ class WheelForEveryPython(bdist_wheel):
 
 setup(
     ext_modules=[
-        library("_directml.carrier-native", ["csrc/directml/carrier.cpp"]),
+        library("_directml.carrier-native", CARRIER),
         library("_cpu.kernels-baseline", KERNELS),
         library("_cpu.kernels-avx2", KERNELS, "baseline+avx2+f16c"),
         library("_cpu.kernels-avx512", KERNELS, "x86_64_v4"),
