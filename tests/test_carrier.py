@@ -1,4 +1,4 @@
-"""csrc/directml/carrier.cpp under AddressSanitizer and UBSan, on the test device."""
+"""csrc/directml under AddressSanitizer and UBSan, on the test device."""
 
 import os
 import shutil
@@ -11,6 +11,7 @@ from support import ROOT, run_python
 import torch_dml_ops as dml
 
 FLAGS = "-std=c++20 -O1 -g1 -shared -fPIC -fno-exceptions -fno-rtti -fno-strict-aliasing"
+FILES = ["test_directml.py", "test_mend_views.py"]
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
 
@@ -19,8 +20,8 @@ SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 def test_the_carrier_is_clean_under_sanitizers(counters, tmp_path):
     package = shutil.copytree(Path(dml.__file__).parent, tmp_path / "torch_dml_ops")
     library = package / "_directml/carrier-native.so"
-    source = ROOT / "csrc/directml/carrier.cpp"
-    subprocess.run(["g++", *FLAGS.split(), *SANITIZERS.split(), source, "-o", library], check=True)
+    sources = (ROOT / "csrc/directml").glob("*.cpp")
+    subprocess.run(["g++", *FLAGS.split(), *SANITIZERS.split(), *sources, "-o", library], check=True)
     runtimes = [
         subprocess.check_output(["g++", f"-print-file-name=lib{each}.so"], text=True).strip()
         for each in ("asan", "stdc++")
@@ -38,6 +39,6 @@ def test_the_carrier_is_clean_under_sanitizers(counters, tmp_path):
         sys.exit(failed)
     """
     chosen = "-k", "not memory and not import_order and not ctrl_c", "-m", "directml and not slow"
-    options = "-qxs", "-p", "no:cacheprovider", *chosen, ROOT / "tests/test_directml.py"
+    options = "-qxs", "-p", "no:cacheprovider", *chosen, *(ROOT / "tests" / name for name in FILES)
     done = run_python(*options, code=code, cwd=tmp_path, env=os.environ | variables)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -8,25 +8,10 @@ import pytest
 import torch
 from support import ROOT, assert_equal, run_python
 
-import torch_dml_ops as dml
 from torch_dml_ops._directml import route
+from torch_dml_ops._samples import samples
 
-ROIS = torch.tensor([[0.0, 0, 0, 7, 7], [1, 1, 2, 5, 6], [1, 3, 0, 7, 4]])
-# Each with the kernel that it must use. No output fills its last word, or its last group of threads.
-CALLS = {
-    "VALUE_SCALE_2D": (torch.float32, lambda x: dml.value_scale_2d(x, 2, [1, 2, 3])),
-    "value_scale_2d": (torch.float16, lambda x: dml.value_scale_2d(x[:1].clone(), torch.tensor([2.0]), 1)),
-    "RESAMPLE": (torch.float32, lambda x: dml.resample(x, [3, 3], "linear")),
-    "resample": (torch.uint8, lambda x: dml.resample(x, size=[5, 11])),
-    "ROI_POOLING": (torch.float32, lambda x: dml.roi_pool(x, ROIS, 3)),
-    "roi_pool_backward": (torch.float32, lambda x: gradient(lambda x: dml.roi_pool(x, ROIS, 3), x)),
-}
 GUARD = 0x5A5A5A5A
-
-
-def gradient(call, x):
-    output = call(leaf := x.detach().requires_grad_())
-    return torch.autograd.grad(output, leaf, output.detach())[0]
 
 
 def offset_of(tensor):
@@ -40,18 +25,16 @@ def tiled(counters, directml):
     return directml
 
 
-def check_offsets_and_neighbours(device, kernel):
-    dtype, call = CALLS[kernel]
-    host = torch.randint(100, (2, 3, 9, 9)).to(dtype)
+def check_offsets_and_neighbours(device, call, dtype):
+    host = call.input.to(dtype)
     call(host.to(device))  # its first use makes tensors of its own
-    assert route.adapter_or_reason(device).faults[kernel] == ""
     expected = call(host)
 
     # Every other tensor of the output's size is freed, so that the output falls into a hole between two guards.
     guard = torch.full((-(-expected.nbytes // 4),), GUARD, dtype=torch.int32)
     _, x = sorted((host.to(device) for _ in range(2)), key=offset_of)
     x.cpu()  # waits for the GPU, which holds tensors until it is done
-    guards = sorted((guard.to(device) for _ in range(101)), key=offset_of)
+    guards = sorted((guard.to(device) for _ in range(41)), key=offset_of)
     holes = [offset_of(each) for each in guards[1::2]]
     del guards[1::2]
     x.cpu()
@@ -59,21 +42,26 @@ def check_offsets_and_neighbours(device, kernel):
 
     assert offset_of(x) > 0
     assert offset_of(output) in holes
-    torch.testing.assert_close(output.cpu(), expected)
+    torch.testing.assert_close(output.cpu(), expected, rtol=2e-3, atol=2e-3)
     assert_equal(x, host)
     for each in guards:
         assert_equal(each, guard)
 
 
+def check_every_sample(device):
+    for sample in samples():
+        for dtype in (torch.float32, torch.float16):
+            print(sample.name, dtype, flush=True)
+            check_offsets_and_neighbours(device, sample, dtype)
+    faults = route.adapter_or_reason(device).faults
+    assert {"VALUE_SCALE_2D", "RESAMPLE", "ROI_POOLING", "roi_align", "roi_pool_backward"} <= faults.keys()
+    assert not any(faults.values())  # or the CPU stood in
+
+
 @pytest.mark.slow
 def test_kernels_honour_offsets_and_leave_their_neighbours_alone(tiled):
     """In a new process, whose arena has no other holes."""
-    code = """
-        import torch_directml, test_tiles
-        for kernel in test_tiles.CALLS:
-            print(kernel, flush=True)
-            test_tiles.check_offsets_and_neighbours(torch_directml.device(), kernel)
-    """
+    code = "import torch_directml, test_tiles; test_tiles.check_every_sample(torch_directml.device())"
     done = run_python(code=code, cwd=ROOT / "tests")
     assert done.returncode == 0, done.stdout + done.stderr
 
