@@ -82,7 +82,7 @@ FAULTS = [
     # Gradients.
     "r = gradient(assign_slices, o)",
     "r = ThreadPoolExecutor().submit(gradient, assign_slices, o).result()",
-    "o.requires_grad_(); (r,) = torch.autograd.grad(assign_slices(o).square().sum(), o, create_graph=True)\n"
+    "o.requires_grad_(); (r,) = torch.autograd.grad((assign_slices(o) * o).sum(), o, create_graph=True)\n"
     "(r,) = torch.autograd.grad(r.sum(), o)",
     "r = gradient(lambda x: torch.utils.checkpoint.checkpoint(assign_slices, x, use_reentrant=False), o)",
     # Copies.
@@ -90,6 +90,8 @@ FAULTS = [
     "r = torch.zeros(2, 4); r[1].copy_(o[2])",
     "r = torch.zeros(3, 4, dtype=torch.float64); r.copy_(o[2])",
     "o[:, 0].copy_(torch.ones(1))",
+    "r = o.view(1, 1, 1, 3, 2, 2).transpose(3, 5).clone()",
+    "r = torch.arange(4.0).view(1, 1, 1, 1, 2, 2).permute(0, 5, 2, 3, 4, 1).to(device)",
     "r = torch.full((2, 3), BIG).to(device).t().contiguous()",
     "r = torch.tensor(1 + 2**-40, dtype=torch.float64).to(device).clone().cpu().sub(1).mul(2**40)",
     # inference_mode.
@@ -108,7 +110,7 @@ FAULTS = [
     *[
         f"r = gradient({activation}, {input}, lambda y: {seed})"
         for input, seed, activations in (
-            ("o.t() - 5", "o.view(4, 3)", ("F.gelu", "F.hardsigmoid", "F.leaky_relu", "F.relu")),
+            ("o.t() - 4.5", "o.view(4, 3)", ("F.gelu", "F.hardsigmoid", "F.leaky_relu", "lambda x: (x * 1).relu_()")),
             ("o.view(4, 3) - 5", "o.t()", ("F.hardswish", "F.softplus", "torch.sigmoid", "torch.tanh")),
         )
         for activation in activations

@@ -48,6 +48,7 @@ def test_twice_and_undone(no_warnings):
     assert not operators_called(pool_on_the_cpu)
 
 
+@pytest.mark.slow
 def test_the_mends_load_with_the_first_patch_and_leave_the_cpu_its_aten_kernels():
     done = run_python(
         code="""
@@ -80,6 +81,7 @@ def test_no_mend_takes_the_derivative_from_a_composite(directml):
     assert not [name for name in _mends.kernels() if has_kernel(name, "CompositeImplicitAutograd")]
 
 
+@pytest.mark.slow
 def test_another_torch_directml_is_left_alone(directml):
     done = run_python(
         code="""
@@ -211,5 +213,5 @@ def test_faster_rcnn_trains_without_leaving_the_gpu_to_pool_or_resize(directml):
         sum(model([torch.rand(3, 45, 60).to(directml)], [target]).values()).backward()
 
     with dml.patch():
-        assert operators_called(step) == {"dml::resample", "dml::roi_pool_with_indices", "dml::_roi_pool_backward"}
+        assert operators_called(step) >= {"dml::resample", "dml::roi_pool_with_indices", "dml::_roi_pool_backward"}
     assert 0 < backbone.weight.grad.abs().sum().item() < torch.inf

@@ -1,37 +1,54 @@
-"""torch-directml's copies replace a host target's storage, overrun a view, and keep only 32 bits of 64."""
+"""torch-directml's copies replace a host target's storage, misread a target's strides, and keep 32 bits of 64."""
 
 import torch
 from torch import Tensor
 
 from .._originals import original
 
-_MOST_AXES = 5  # of its cat
+_MOST_AXES = 5  # of its kernels
 
 
 def _copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) -> Tensor:
     """Never `non_blocking`: torch-directml has no way to wait, and writes to the host even after it is freed."""
-    copy_ = original("aten::copy_")
     if not isinstance(source, Tensor):
-        return target.fill_(source)
-    if not target.numel():
-        return target
-    if target.is_cpu:
-        staged = copy_(torch.empty(source.shape, dtype=source.dtype, device="cpu"), source)
-        # torch-directml's nonzero copies between two shapes.
-        return target.copy_(staged.reshape(target.shape) if staged.numel() == target.numel() else staged)
-    if source.is_cpu:
-        if source.shape == target.shape and target.is_contiguous():
-            return copy_(target, source)
-        source = copy_(target.new_empty(source.shape), source)
-    if target.itemsize == 8 and _is_joinable(target, source):
-        original("aten::cat.out")([source.expand(target.shape or [1])], 0, out=target.view(target.shape or [1]))
-        return target
-    return copy_(target, source)
+        target.fill_(source)
+    elif target.numel():
+        (_download if target.is_cpu else _upload if source.is_cpu else _copy_on_device)(target, source)
+    return target
 
 
-def _is_joinable(target: Tensor, source: Tensor) -> bool:
-    alike = source.dtype == target.dtype and source.device == target.device
-    return alike and source.dim() <= target.dim() <= _MOST_AXES
+def _download(target: Tensor, source: Tensor) -> None:
+    staged = original("aten::copy_")(torch.empty(source.shape, dtype=source.dtype, device="cpu"), source)
+    # torch-directml's nonzero copies between two shapes.
+    target.copy_(staged.reshape(target.shape) if staged.numel() == target.numel() else staged)
+
+
+def _upload(target: Tensor, source: Tensor) -> None:
+    if source.shape != target.shape:
+        return _copy_on_device(target, source.to(target.device, target.dtype))
+    if not target.is_contiguous():
+        order = sorted(range(target.dim()), key=target.stride, reverse=True)
+        target, source = target.permute(order), source.permute(order)
+    if target.is_contiguous():
+        original("aten::copy_")(target, source.contiguous())
+    else:
+        _copy_on_device(target, source.contiguous().to(target.device, target.dtype))
+
+
+def _copy_on_device(target: Tensor, source: Tensor) -> None:
+    if target.dim() > _MOST_AXES and not target.is_contiguous():
+        axis = target.shape.index(min(target.shape))
+        for parts in zip(target.unbind(axis), source.expand(target.shape).unbind(axis), strict=True):
+            _copy_on_device(*parts)
+    elif target.itemsize == 8 and target.dim() <= _MOST_AXES and _are_alike(target, source):
+        shape = target.shape or (1,)
+        original("aten::cat.out")([source.expand(shape)], 0, out=target.view(shape))
+    else:
+        original("aten::copy_")(target, source)
+
+
+def _are_alike(target: Tensor, source: Tensor) -> bool:
+    return source.dtype == target.dtype and source.device == target.device and source.dim() <= target.dim()
 
 
 KERNELS = {"aten::copy_": _copy_}
