@@ -4,8 +4,7 @@ import torch
 from torch import Tensor
 
 from .._originals import original
-
-_MOST_AXES = 5  # of its kernels
+from .views import MOST_AXES
 
 
 def _copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) -> Tensor:
@@ -36,11 +35,11 @@ def _upload(target: Tensor, source: Tensor) -> None:
 
 
 def _copy_on_device(target: Tensor, source: Tensor) -> None:
-    if target.dim() > _MOST_AXES and not target.is_contiguous():
+    if target.dim() > MOST_AXES and not target.is_contiguous():
         axis = target.shape.index(min(target.shape))
         for parts in zip(target.unbind(axis), source.expand(target.shape).unbind(axis), strict=True):
             _copy_on_device(*parts)
-    elif target.itemsize == 8 and target.dim() <= _MOST_AXES and _are_alike(target, source):
+    elif target.itemsize == 8 and target.dim() <= MOST_AXES and _are_alike(target, source):
         shape = target.shape or (1,)
         original("aten::cat.out")([source.expand(shape)], 0, out=target.view(shape))
     else:
