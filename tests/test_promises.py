@@ -1,12 +1,16 @@
 """What the docs say, and what users have stored, keeps working."""
 
+import doctest
+import inspect
 import re
 
 import pytest
 import torch
-from support import ROOT, Detector, ops
+from support import ROOT, OPERATORS, Detector, ops
 
-STORED = ROOT / "tests/stored"  # written by release 0.1.0 on torch 2.4.1; never write these again
+import torch_dml_ops as dml
+
+STORED = ROOT / "tests/stored"  # written on torch 2.4.1, by 0.1.0 or by the release that a folder names; never again
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)]
 
@@ -16,11 +20,19 @@ def test_snippet(code):
     exec(code, {})
 
 
+@pytest.mark.parametrize("name", dml.__all__)
+def test_docstring_example(name):
+    names = vars(dml) | {"torch": torch}
+    example = doctest.DocTestParser().get_doctest(inspect.getdoc(getattr(dml, name)), names, name, None, None)
+    failed, attempted = doctest.DocTestRunner().run(example)
+    assert attempted > failed == 0
+
+
 def test_schemas():
-    released = (STORED / "schemas.txt").read_text().splitlines()
-    assert [str(getattr(ops, re.match(r"dml::(\w+)", line)[1]).default._schema) for line in released] == released
+    released = {line for path in STORED.rglob("schemas.txt") for line in path.read_text().splitlines()}
+    assert {str(getattr(ops, name).default._schema) for name in OPERATORS} == released
     documented = re.findall(r"^dml::.*", (ROOT / "docs/operators.md").read_text("utf-8"), re.MULTILINE)
-    assert documented == [line for line in released if not line.startswith("dml::_")]
+    assert set(documented) == {line for line in released if not line.startswith("dml::_")}
 
 
 def test_stored_models_open():
@@ -29,3 +41,11 @@ def test_stored_models_open():
     restored.load_state_dict(stored["state_dict"])
     for model in (restored, stored["pickled"], torch.jit.load(STORED / "scripted.pt")):
         torch.testing.assert_close(model(*stored["inputs"]), stored["output"])
+
+
+def test_stored_models_of_the_second_release_open():
+    stored = torch.load(STORED / "0.2.0/models.pt", weights_only=False)
+    images, rois = stored["inputs"]
+    torch.testing.assert_close(stored["align"](stored["resizes"](images), rois), stored["aligned"])
+    for model in (stored["fx"], torch.jit.load(STORED / "0.2.0/scripted.pt")):
+        torch.testing.assert_close(model(images, rois), stored["output"])

@@ -194,9 +194,10 @@ def test_jacobians_agree():
 def test_inference_mode(our_device):
     model, args = Detector().to(our_device), [each.to(our_device) for each in detector_inputs()]
     transposed, mean = args[0].mT, torch.rand(3, 1, 1).to(our_device)
+    stds = list(mean)
 
     def call():
-        return model(*args), model(transposed, args[1]), dml.normalize(args[0], mean, mean)
+        return model(*args), model(transposed, args[1]), dml.normalize(args[0], mean, stds)
 
     with torch.inference_mode():
         results = call()

@@ -168,7 +168,8 @@ def _eager_numbers(values: Any) -> list[float] | None:
 def _stacked(values: Any) -> Tensor:
     if not any(isinstance(value, Tensor) for value in values):
         return torch.tensor(values, dtype=torch.float64, device="cpu")
-    return torch.stack([torch.as_tensor(value).reshape(()) for value in values])
+    # Cloned, because under inference_mode torch-directml refuses a view of an ordinary tensor.
+    return torch.stack([torch.as_tensor(value).clone().reshape(()) for value in values])
 
 
 def _tensor(values: Tensor | float | int | list[float]) -> Tensor:
