@@ -1,6 +1,7 @@
 """What a view costs the host on DirectML: before patch(), under it, and after undo()."""
 
 import timeit
+from collections import defaultdict
 
 import torch
 import torch_directml
@@ -8,18 +9,24 @@ from timing import table
 
 import torch_dml_ops
 
-VIEWS = "x.view(-1)", "x.reshape(-1)", "x.t()", "x[0]", "x[:, :2]", "x[1]"
+VIEWS = "x.view(-1)", "x.reshape(-1)", "x.permute(1, 0)", "x[0]", "x[1]"
+TENSORS = {"DirectML": torch.zeros(4, 4).to(torch_directml.device()), "CPU": torch.zeros(4, 4)}
+ROUNDS = 30
+seconds: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
 
 
-def microseconds(device: torch.device) -> list[str]:
-    names = {"x": torch.zeros(4, 4).to(device)}
-    return [f"{min(timeit.repeat(view, number=100, repeat=30, globals=names)) * 1e4:.1f}" for view in VIEWS]
+def measure(when: str) -> None:
+    for device, x in TENSORS.items():
+        for view in VIEWS:
+            seconds[f"{device}, {when}"][view] += timeit.repeat(view, number=100, repeat=5, globals={"x": x})
 
 
 if __name__ == "__main__":
-    devices, rows = (torch_directml.device(), torch.device("cpu")), []
-    rows += [[f"{device.type}, before", *microseconds(device)] for device in devices]
-    with torch_dml_ops.patch():
-        rows += [[f"{device.type}, patched", *microseconds(device)] for device in devices]
-    rows += [[f"{device.type}, undone", *microseconds(device)] for device in devices]
-    print(table(["µs", *(f"`{view}`" for view in VIEWS)], sorted(rows, key=lambda row: row[0][0])))
+    for _ in range(ROUNDS):
+        measure("never patched")
+    for _ in range(ROUNDS):
+        with torch_dml_ops.patch():
+            measure("patched")
+        measure("undone")
+    rows = [[case, *(f"{min(times) * 1e4:.1f}" for times in seconds[case].values())] for case in sorted(seconds)]
+    print(table(["Least µs for a call", *(f"`{view}`" for view in VIEWS)], rows))

@@ -150,7 +150,10 @@ def test_fault(directml, program):
         "r = o.view(1, 1, 1, 3, 2, 2).transpose(3, 5).contiguous()",
         "r = o.long().copy_(torch.tensor(BIG))",
         "r = torch.full((3, 4), BIG).to(device).masked_fill_(o > 4, 0)",
-        *[f"o = o.to(torch.{name}); o[1:].copy_(torch.ones(2, 4)); r = o.t()" for name in ("half", "int8", "uint8", "bool")],
+        *[
+            f"o = o.to(torch.{name}); o[1:].copy_(torch.ones(2, 4)); r = o.t()"
+            for name in ("half", "int8", "uint8", "bool")
+        ],
     ],
 )
 def test_what_worked_still_works_and_again_after_undo(directml, program):
@@ -234,7 +237,7 @@ def test_chains(directml):
 
 
 def test_chains_find_the_faults(directml):
-    with pytest.raises(AssertionError, match="seed"):  # noqa: PT012
+    with pytest.raises(AssertionError, match="seed"):
         for seed in range(20):
             chains.check(seed, directml)
 

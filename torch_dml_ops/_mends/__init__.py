@@ -58,14 +58,19 @@ def _switched(mend: Kernel, stock: Kernel) -> Kernel:
     return kernel
 
 
+def _switched_quickly(mend: Kernel, stock: Kernel) -> Kernel:
+    """For views, which are many, and build on no other mend."""
+    return lambda *args: (mend if _on or _thread.mending else stock)(*args)
+
+
 def register(name: str, mend: Kernel) -> None:
     """Override a kernel for good. `switch` says whether a call goes to the mend or to the original."""
-    op = overload(name)
+    op, switched = overload(name), _switched_quickly if name in views.KERNELS else _switched
     above_autograd = op.has_kernel_for_dispatch_key(torch._C.DispatchKey.AutogradPrivateUse1)  # as nms is
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
         for key in ("PrivateUse1", "AutogradPrivateUse1") if above_autograd else ("PrivateUse1",):
-            library(op.namespace).impl(op, _switched(mend, kernel_before(name, key)), key)
+            library(op.namespace).impl(op, switched(mend, kernel_before(name, key)), key)
 
 
 def switch(on: bool) -> None:
