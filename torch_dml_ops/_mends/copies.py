@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from .._originals import original
+from .casts import widened
 from .views import MOST_AXES
 
 
@@ -43,7 +44,7 @@ def _copy_on_device(target: Tensor, source: Tensor) -> None:
         shape = target.shape or (1,)
         original("aten::cat.out")([source.expand(shape)], 0, out=target.view(shape))
     else:
-        original("aten::copy_")(target, source)
+        original("aten::copy_")(target, widened(source, target.dtype))
 
 
 def _are_alike(target: Tensor, source: Tensor) -> bool:
