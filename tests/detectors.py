@@ -1,0 +1,195 @@
+"""Stock detectors with seeded, untrained weights, and how far a device's answers are from the CPU's."""
+
+import copy
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+from torchvision.models import detection
+from torchvision.ops import box_convert
+
+SIZES = (80, 100), (70, 60)
+PADDED = 96, 128
+_randperm = torch.randperm
+
+
+def batch(device, gain=1.0, boxes=(2, 2)):
+    """Two images of different sizes, and their targets as torchvision takes them."""
+    generator = torch.Generator().manual_seed(1)
+    images = [(torch.rand(3, *size, generator=generator) * gain).to(device) for size in SIZES]
+    targets = []
+    for size, count in zip(SIZES, boxes, strict=True):
+        target = {
+            "boxes": torch.tensor([[5.0, 8, 50, 60], [30, 20, 58, 45]]),
+            "labels": torch.tensor([1, 2]),
+            "masks": torch.randint(2, (2, *size), generator=generator, dtype=torch.uint8),
+            "keypoints": torch.tensor([[[10.0, 12, 1], [40, 50, 1]], [[35, 25, 1], [50, 40, 0]]]),
+        }
+        targets.append({name: values[:count].to(device) for name, values in target.items()})
+    return images, targets
+
+
+def padded(images):
+    return torch.stack([F.pad(x, (0, PADDED[1] - x.shape[-1], 0, PADDED[0] - x.shape[-2])) for x in images])
+
+
+def centred(boxes, height, width):
+    return box_convert(boxes, "xyxy", "cxcywh") / boxes.new_tensor([width, height, width, height])
+
+
+class Yolo(torch.nn.Module):
+    """YOLOv8n, called as torchvision's detectors are."""
+
+    def __init__(self):
+        from ultralytics.cfg import get_cfg
+        from ultralytics.nn.tasks import DetectionModel
+
+        super().__init__()
+        self.model = DetectionModel("yolov8n.yaml", nc=3, verbose=False)
+        self.model.args = get_cfg()
+
+    def forward(self, images, targets=None):
+        from ultralytics.utils.ops import non_max_suppression
+
+        if not self.training:
+            found = non_max_suppression(self.model(padded(images)), 1e-6, max_det=20, max_time_img=1e6)
+            return [{"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5]} for rows in found]
+        labelled = {
+            "img": padded(images),
+            "batch_idx": torch.cat([torch.full_like(one["labels"], i) for i, one in enumerate(targets)]).float(),
+            "cls": torch.cat([one["labels"] for one in targets]).float(),
+            "bboxes": centred(torch.cat([one["boxes"] for one in targets]), *PADDED),
+        }
+        self.model.criterion = None  # it remembers a device
+        return dict(enumerate(self.model(labelled)[0]))
+
+
+class Detr(torch.nn.Module):
+    """DETR with a ResNet-50, likewise."""
+
+    def __init__(self):
+        import transformers
+
+        super().__init__()
+        sizes = {"num_labels": 3, "num_queries": 10, "dropout": 0.0, "init_std": 0.05}
+        self.model = transformers.DetrForObjectDetection(
+            transformers.DetrConfig(use_pretrained_backbone=False, **sizes)
+        )
+        self.detections = transformers.DetrImageProcessor().post_process_object_detection
+
+    def forward(self, images, targets=None):
+        inputs = padded(images), padded([torch.ones_like(image[0], dtype=torch.int64) for image in images])
+        if not self.training:
+            return self.detections(self.model(*inputs), 0.0, list(SIZES))
+        labels = [
+            {"class_labels": one["labels"], "boxes": centred(one["boxes"], *size)}
+            for one, size in zip(targets, SIZES, strict=True)
+        ]
+        losses = self.model(*inputs, labels=labels).loss_dict
+        return {name: loss for name, loss in losses.items() if name.startswith("loss")}
+
+
+UNTRAINED = {"weights_backbone": None, "num_classes": 3}
+SMALL = {**UNTRAINED, "min_size": PADDED[0], "max_size": PADDED[1]}
+ONE_STAGE = {"score_thresh": 0.0, "topk_candidates": 20}
+TWO_STAGES = {
+    **SMALL,
+    "rpn_post_nms_top_n_train": 24,
+    "rpn_post_nms_top_n_test": 12,
+    "rpn_score_thresh": 0.0,
+    "box_batch_size_per_image": 16,
+    "box_score_thresh": 0.0,
+}
+
+
+def ssdlite():
+    model = detection.ssdlite320_mobilenet_v3_large(**UNTRAINED, **ONE_STAGE)
+    model.transform.fixed_size = 128, 128
+    return model
+
+
+MODELS = {
+    "Faster R-CNN": lambda: detection.fasterrcnn_mobilenet_v3_large_fpn(**TWO_STAGES),
+    "Mask R-CNN": lambda: detection.maskrcnn_resnet50_fpn(**TWO_STAGES, box_detections_per_img=5),
+    "Keypoint R-CNN": lambda: detection.keypointrcnn_resnet50_fpn(
+        **TWO_STAGES, box_detections_per_img=3, num_keypoints=2
+    ),
+    "RetinaNet": lambda: detection.retinanet_resnet50_fpn(**SMALL, **ONE_STAGE),
+    "FCOS": lambda: detection.fcos_resnet50_fpn(**SMALL, **ONE_STAGE),
+    "SSDlite": ssdlite,
+    "YOLOv8": Yolo,
+    "DETR": Detr,
+}
+
+
+def batch_norms(model):
+    return [module for module in model.modules() if isinstance(module, torch.nn.BatchNorm2d)]
+
+
+def build(name):
+    """Batch norm is fitted to the batch, and later frozen, so that activations neither vanish nor blow up."""
+    torch.manual_seed(0)
+    model = MODELS[name]().train()
+    for norm in batch_norms(model):
+        norm.momentum = 1.0
+        torch.nn.init.constant_(norm.weight, 0.3)
+        torch.nn.init.constant_(norm.bias, 0.3)  # with half its units off, a deep untrained network is chaotic
+    with torch.no_grad():
+        model(*batch("cpu"))
+    return model
+
+
+def backward(model, images, targets):
+    """The losses of a training step, in which every device samples the same boxes."""
+    for norm in batch_norms(model.train()):
+        norm.eval()
+    model.zero_grad()
+
+    def same_draw(count, device=None):
+        return _randperm(count, generator=torch.Generator().manual_seed(count)).to(device)
+
+    with mock.patch("torch.randperm", same_draw):
+        losses = list(model(images, targets).values())
+    sum(losses).backward()
+    return losses
+
+
+def answers(model, device, gain=1.0, inference=torch.inference_mode):
+    """Detections, then the losses and gradients of two steps. In the second, an image has no boxes."""
+    model = copy.deepcopy(model).to(device)
+    images, _ = batch(device, gain)
+    with inference():
+        found = model.eval()(images)
+    yield "detections", [{name: x.cpu().float() for name, x in one.items()} for one in found]
+    for boxes in (2, 2), (2, 0):
+        yield "losses", torch.stack([loss.detach().cpu() for loss in backward(model, *batch(device, gain, boxes))])
+        yield "gradients", torch.cat([p.grad.cpu().flatten() for p in model.parameters() if p.grad is not None])
+
+
+def _set_distance(found, expected):
+    """Near-ties may swap, so each detection is held against its nearest, with every field over its largest value."""
+    if len(found["boxes"]) != len(expected["boxes"]):
+        return 1.0
+    rows = [
+        torch.cat([(each[name] / x.abs().max().clamp(1e-30)).reshape(len(x), -1) for name, x in expected.items()], 1)
+        for each in (found, expected)
+    ]
+    distances = (rows[0][:, None] - rows[1]).abs().amax(2)
+    return torch.cat([distances.amin(0), distances.amin(1)]).max().item()
+
+
+def distances(found, expected):
+    """Yields each kind of answer with its relative error, as soon as `found` gives it."""
+    for (kind, ours), (_, theirs) in zip(found, expected, strict=True):
+        if kind == "detections":
+            errors = torch.tensor(list(map(_set_distance, ours, theirs)))
+        else:
+            errors = (ours - theirs).norm() / theirs.norm()
+        yield kind, errors.nan_to_num(torch.inf).max().item()
+
+
+def reference(model):
+    """The CPU's answers, and the error allowed in each: 1e-3, or three times what a gain of 1 ± 1e-6 does to it."""
+    expected = list(answers(model, "cpu"))
+    moved = [distances(answers(model, "cpu", gain), expected) for gain in (1 - 1e-6, 1 + 1e-6)]
+    return expected, [max(1e-3, 3 * down, 3 * up) for (_, down), (_, up) in zip(*moved, strict=True)]
