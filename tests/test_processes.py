@@ -112,8 +112,9 @@ def test_a_failed_allocation_is_a_memory_error():
         import psutil, resource, torch, torch_dml_ops
         torch.set_num_threads(1)
         torch_dml_ops.resample(torch.ones(1), [2])  # the first call imports parts of torch
-        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (100 << 20), -1))
-        torch_dml_ops.resample(torch.zeros(2), size=[2**24], mode="linear")
+        x = torch.empty(4096, 2048, 1, 1)  # the kernel lists all of these planes
+        resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + (20 << 20), -1))
+        torch_dml_ops.resample(x, size=[1, 1, 2, 2], mode="area")
         """
     )
     assert "MemoryError: dml::resample: not enough memory" in done.stderr

@@ -340,6 +340,20 @@ def test_interpolate_is_torchs(device, rank, options):
     torch.testing.assert_close(dml.interpolate(x.to(device), **options).cpu(), F.interpolate(x, **options))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("options", [{}, FILTERS["area"], FILTERS["cubic-antialias"]])
+def test_compile_with_a_dynamic_size(options):
+    def resize(x):
+        return dml.interpolate(x, x.shape[-1] * 2, **options), dml.interpolate(x, scale_factor=0.5, **options)
+
+    torch._dynamo.reset()
+    compiled = torch.compile(resize, fullgraph=True, dynamic=True, backend="aot_eager")
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for shape in ((2, 3, 7, 9), (2, 3, 12, 5)):
+            x = torch.rand(shape).contiguous(memory_format=torch.channels_last)
+            torch.testing.assert_close(compiled(x), resize(x), check_stride=True)
+
+
 @pytest.mark.skipif(not hasattr(torch.ops.aten, "_upsample_lanczos2d_aa"), reason="this torch has no Lanczos")
 def test_lanczos_is_torchs():
     x, options = torch.randn(2, 3, 19, 6), {"size": (7, 11), "mode": "lanczos", "antialias": True}

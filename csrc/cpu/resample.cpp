@@ -152,7 +152,7 @@ template <class T> class Resampler {
     fetch_step_ = in_size_ * sizeof(T) * kWidth / out_size_;
     memset(stage_ + in_size_, 0, overrun * sizeof(R));
     memset(held_, -1, sizeof held_);
-    across_.plan(pixels);
+    across_.plan(pixels, rows_.outputs);
   }
 
   INLINE Upcoming upcoming(int64_t first, int64_t last) const {

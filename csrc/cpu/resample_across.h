@@ -35,10 +35,11 @@ template <class R> class Across {
   Across(const Table& axis, int64_t depth, int32_t* indices, R* weights)
       : axis_(axis), depth_(depth), indices_(indices), weights_(weights) {}
 
-  void plan(Range pixels) {
+  void plan(Range pixels, int64_t rows) {
     pixels_ = pixels, origin_ = axis_.taps(pixels.begin).begin, size_ = pixels.size() * depth_;
     kernel_ = depth_ >= kDeep ? &Across::by_deep_pixels : &Across::by_elements;
     if (depth_ >= kDeep || size_ < kWidth || axis_.is_copy()) return;
+    if (rows < 4 && axis_.most_taps <= 2) return;  // a plan would not pay, and two taps round alike in every kernel
 
     bool picks = true;
     taps_ = 1;
@@ -52,9 +53,9 @@ template <class R> class Across {
     } else if (kPermutes<R> && reach <= 2 * kWidth) {
       spread_weights<kWidth>(taps_, [](int64_t lane, int64_t t) { return t * kWidth + lane; });
       if constexpr (kPermutes<R>) kernel_ = taps_ == 2 ? by_reach<2>(reach) : by_reach<kAnyTaps>(reach);
-    } else if (kSame<R, float> && depth_ == 1 && taps_ <= 2) {
+    } else if (depth_ == 1 && taps_ <= 2) {
       spread_weights<8>(2, [](int64_t lane, int64_t t) { return lane / 2 % 2 * 8 + lane / 4 * 4 + lane % 2 * 2 + t; });
-      if constexpr (kSame<R, float>) kernel_ = &Across::by_pairs;
+      kernel_ = &Across::by_pairs;
     } else if (depth_ == 1) {
       taps_ = ceil_div(taps_, 4) * 4;
       spread_weights<8>(taps_,
@@ -145,14 +146,14 @@ template <class R> class Across {
     });
   }
 
-  // Where they lie far apart, each output loads its own taps: here both of two, as one double.
+  // Where they lie far apart, each output loads its own taps: here two at a time.
   void by_pairs(const R* from, R* to, const Upcoming& upcoming) const {
     const int32_t* indices = indices_;
     const R* weights = weights_;
     run_groups<8, true>(from, to, upcoming, [&](int64_t i) INLINE_LAMBDA {
-      auto pair = [&](int lane) INLINE_LAMBDA { return load_raw<1>((const double*)(from + indices[i + lane]))[0]; };
       auto terms = [&](int k) INLINE_LAMBDA {
-        return load_raw<8>(weights + 4 * k) * (Vec<R, 8>)Vec<double, 4>{pair(k), pair(k + 1), pair(k + 4), pair(k + 5)};
+        auto pair = [&](int lane) INLINE_LAMBDA { return load_raw<2>(from + indices[i + k + lane]); };
+        return load_raw<8>(weights + 4 * k) * join(join(pair(0), pair(1)), join(pair(4), pair(5)));
       };
       auto sums = add_pairs(terms(0), terms(2));
       return weights += 16, sums;
@@ -169,9 +170,8 @@ template <class R> class Across {
       for (const R* at = from; at < from + taps; at += 4)
 #pragma GCC unroll 4
         for (int k = 0; k < 4; ++k, weights += 8)
-          sums[k] += load_raw<8>(weights) * __builtin_shufflevector(load_raw<4>(at + indices[i + k]),
-                                                                    load_raw<4>(at + indices[i + k + 4]), 0, 1, 2, 3, 4,
-                                                                    5, 6, 7);
+          sums[k] +=
+              load_raw<8>(weights) * join(load_raw<4>(at + indices[i + k]), load_raw<4>(at + indices[i + k + 4]));
       return add_pairs(add_pairs(sums[0], sums[1]), add_pairs(sums[2], sums[3]));
     });
   }

@@ -151,6 +151,11 @@ template <int Reach, class R> INLINE Vec<R, kWidth> lookup(const R* from, const 
   return load_raw<kWidth>(values);
 }
 
+template <class V> INLINE auto join(V a, V b) {
+  if constexpr (sizeof a == 2 * sizeof a[0]) return __builtin_shufflevector(a, b, 0, 1, 2, 3);
+  else return __builtin_shufflevector(a, b, 0, 1, 2, 3, 4, 5, 6, 7);
+}
+
 // The sums of neighbouring lanes: in each half of the result two of a's, and then two of b's.
 template <class V> INLINE V add_pairs(V a, V b) {
   return __builtin_shufflevector(a, b, 0, 2, 8, 10, 4, 6, 12, 14) +

@@ -20,18 +20,22 @@ def _per_axis(value: Any, axes: int) -> Any:
 
 def _mode_of(mode: str, axes: int, antialias: bool) -> str:
     """resample's name for one of torch's modes."""
-    linear_modes = ["linear", "bilinear", "trilinear"]
-    if mode not in ["linear", "bilinear", "trilinear", "nearest", "nearest-exact", "area", "bicubic", "lanczos"]:
-        raise NotImplementedError(f"interpolate: there is no mode '{mode}'")
+    name, needed_axes = mode, axes
+    if mode in ["linear", "bilinear", "trilinear"]:
+        name, needed_axes = "linear", 2 if mode == "bilinear" else 1 if mode == "linear" else 3
+    elif mode in ["nearest", "nearest-exact"]:
+        name = "nearest"
+    elif mode == "bicubic":
+        name, needed_axes = "cubic", 2
+    elif mode == "lanczos" and antialias:
+        needed_axes = 2
+    elif mode != "area":
+        raise NotImplementedError(f"interpolate: there is no mode '{mode}' with antialias={antialias}")
+    if axes != needed_axes or not 1 <= axes <= 3:
+        raise ValueError(f"interpolate: mode '{mode}' cannot resize an input of {axes + 2} dimensions")
     if antialias and mode not in ["bilinear", "bicubic", "lanczos"]:
         raise ValueError(f"interpolate: antialias cannot be set with mode '{mode}'")
-    if mode == "lanczos" and not antialias:
-        raise ValueError("interpolate: mode 'lanczos' needs antialias")
-    needed = linear_modes.index(mode) + 1 if mode in linear_modes else 2 if mode in ["bicubic", "lanczos"] else axes
-    if axes != needed or not 1 <= axes <= 3:
-        raise ValueError(f"interpolate: mode '{mode}' cannot resize an input of {axes + 2} dimensions")
-    names = {"nearest-exact": "nearest", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
-    return names.get(mode, mode) + ("-antialias" if antialias else "")
+    return name + "-antialias" if antialias else name
 
 
 def interpolate(

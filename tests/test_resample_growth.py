@@ -1,0 +1,63 @@
+"""resample's work and memory follow the job, whatever its shape."""
+
+import mmap
+import sys
+
+import pytest
+import torch
+from support import run_python
+
+import torch_dml_ops as dml
+from torch_dml_ops._planning.filters import table_of
+from torch_dml_ops._planning.sampling import Axis, Rule
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+@linux_only
+@pytest.mark.parametrize("mode", ["nearest", "linear", "cubic"])
+@pytest.mark.parametrize(("shape", "size"), [((2**24,), [4]), ((4, 2**22), [2, 4]), ((2**22, 4), [4, 2])])
+def test_only_the_cells_that_are_sampled_are_read(mode, shape, size):
+    from resource import RUSAGE_SELF, getrusage
+
+    def page_faults():
+        untouched = mmap.mmap(-1, 2**26, mmap.MAP_PRIVATE)
+        untouched.madvise(mmap.MADV_NOHUGEPAGE)
+        x, before = torch.frombuffer(untouched, dtype=torch.float32).view(shape), getrusage(RUSAGE_SELF).ru_minflt
+        assert not dml.resample(x, None, mode, size).any()
+        return getrusage(RUSAGE_SELF).ru_minflt - before
+
+    page_faults()
+    assert page_faults() < 2**26 / mmap.PAGESIZE / 10
+
+
+@linux_only
+@pytest.mark.slow
+def test_scratch_memory_is_small_for_deep_pixels():
+    done = run_python(
+        code="""
+        import pathlib, re, torch, torch_dml_ops
+        def megabytes(field):
+            return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 1024
+        torch.set_num_threads(1)
+        torch_dml_ops.resample(torch.ones(1), [2])  # the first call imports parts of torch
+        x = torch.ones(1, 1, 20000, 2048, dtype=torch.uint8).permute(0, 3, 1, 2)
+        before = megabytes("VmRSS")
+        for mode in ("nearest", "linear", "cubic", "area", "cubic-antialias"):
+            assert torch_dml_ops.resample(x, None, mode, [1, 4]).eq(1).all()
+        print(megabytes("VmHWM") - before)
+        """
+    )
+    assert float(done.stdout) < 32
+
+
+def test_tables_are_kept_only_up_to_a_bound():
+    def table(samples):
+        return table_of(Axis(7, samples), Rule("linear", "half_pixel"), False, torch.float32)
+
+    assert table(2**21) is not table(2**21)
+    small = table(100)
+    assert table(100) is small
+    for samples in range(2**18, 2**18 + 5):  # 4 MB each
+        table(samples)
+    assert table(100) is not small
