@@ -125,8 +125,12 @@ template <class T> class Resampler {
     T* to = (T*)call_.output + band.begin * row_size + rows_.pixels_of(tile).begin * rows_.depth;
     for (int64_t row = band.begin; row < band.end;) {
       const Term<R>* last_plane = rows_.list_planes<R>(Rows::kDown - 1, row / down.outputs, {0, 1}, planes_);
+      bool one_plane = last_plane == planes_ + 1 && planes_->weight == 1;
       for (int64_t y = row % down.outputs; y < down.outputs && row < band.end; ++y, ++row, to += row_size) {
-        auto each_term = [&, taps = down.taps(y), weights = down.weights_of<R>(y)](auto body) INLINE_LAMBDA {
+        Range taps = down.taps(y);
+        const R* weights = down.weights_of<R>(y);
+        if (one_plane && from_one_or_two_rows(taps, weights, stride, to)) continue;
+        auto each_term = [&](auto body) INLINE_LAMBDA {
           for (const Term<R>* plane = planes_; plane < last_plane; ++plane)
             for (int64_t j = taps.begin; j < taps.end; ++j)
               body(Term<R>{plane->offset + j * stride, plane->weight * weights[j - taps.begin]}, plane - planes_, j);
@@ -166,15 +170,33 @@ template <class T> class Resampler {
   }
 
   // Slots keep the input rows that were last resampled, for the output rows that share them.
+  // Returns where row j of this plane is among them.
+  INLINE int64_t resampled(int64_t plane, int64_t j, int64_t offset, int64_t stride) {
+    int64_t slot = plane * sizes_.ring + (j & (sizes_.ring - 1));
+    if (held_[slot] != offset)
+      across_.run(readable(offset), slots_ + slot * sizes_.slot, upcoming(offset + stride, offset + stride));
+    return held_[slot] = offset, slot * sizes_.slot;
+  }
+
+  // Nearest and linear enlargements, without a list of terms. On short rows that saves a fifth of the time.
+  INLINE bool from_one_or_two_rows(Range taps, const R* weights, int64_t stride, T* to) {
+    int64_t offset = planes_->offset + taps.begin * stride;
+    if (sizes_.across_first && taps.size() == 2) {
+      Term<R> terms[] = {{resampled(0, taps.begin, offset, stride), weights[0]},
+                         {resampled(0, taps.begin + 1, offset + stride, stride), weights[1]}};
+      return mix(
+                 slots_, 2, [&](int64_t t) INLINE_LAMBDA { return terms[t]; }, to, out_size_),
+             true;
+    }
+    if (!kSame<T, R> || sizes_.across_first || taps.size() != 1 || weights[0] != 1 || rows_.across.is_copy())
+      return false;
+    return across_.run(readable(offset), (R*)to, upcoming(offset + stride, offset + stride)), true;
+  }
+
   INLINE void across_then_down(auto each_term, int64_t stride, T* to) {
     int64_t count = 0;
     each_term([&](Term<R> term, int64_t plane, int64_t j) INLINE_LAMBDA {
-      int64_t slot = plane * sizes_.ring + (j & (sizes_.ring - 1));
-      terms_[count++] = {slot * sizes_.slot, term.weight};
-      if (held_[slot] == term.offset) return;
-      held_[slot] = term.offset;
-      across_.run(readable(term.offset), slots_ + slot * sizes_.slot,
-                  upcoming(term.offset + stride, term.offset + stride));
+      terms_[count++] = {resampled(plane, j, term.offset, stride), term.weight};
     });
     sum_rows(slots_, terms_, count, to, out_size_);
   }
