@@ -76,16 +76,19 @@ def test_nothing_leaves_the_gpu(patched, counters, name):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
 @pytest.mark.parametrize("interpolation", ["bilinear", "bicubic", "nearest", "nearest-exact"])
-def test_torchvisions_resize(patched, counters, interpolation, dtype):
+@pytest.mark.parametrize("decoded", [False, True])
+def test_torchvisions_resize(patched, counters, interpolation, dtype, decoded):
     image, resize = random_values((3, 45, 70), dtype, 0), v2.Resize(20, InterpolationMode(interpolation))
-    on_device, expected = image.to(patched), resize(image.float())
+    on_device = image.permute(1, 2, 0).contiguous().to(patched).permute(2, 0, 1) if decoded else image.to(patched)
+    expected = resize(image.float())
     output = resize(on_device).cpu()
     assert output.dtype == dtype
     if dtype == torch.uint8:
         assert (output - expected.clamp(0, 255)).abs().max() < 0.501
     else:
         torch.testing.assert_close(output, expected)
-        assert counters(lambda: resize(on_device))["read_back"] == 0
+    cost = counters(lambda: resize(on_device))
+    assert (cost["uploaded"], cost["read_back"]) == (0, 0)
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint8, torch.float16])
@@ -94,6 +97,7 @@ def test_nearest_takes_the_dtypes_that_it_took(directml, counters, dtype):
     stock = F.interpolate(x, scale_factor=2).cpu()
     with dml.patch():
         assert_equal(F.interpolate(x, scale_factor=2), stock)
+        assert counters(lambda: F.interpolate(x, scale_factor=2))["read_back"] == 0
 
 
 def test_bilinear_of_int8_and_bool(patched):
@@ -151,5 +155,5 @@ def test_out_forms(patched, overload, arguments, fits):
 def test_bad_pools_are_refused(patched):
     with pytest.raises(ValueError, match=r"cannot pool an input of shape \[4, 4\]"):
         aten._adaptive_avg_pool2d(torch.rand(4, 4).to(patched), [2, 2])
-    with pytest.raises(TypeError, match="out must have the dtype"):
+    with pytest.raises(RuntimeError, match="out tensor to have dtype"):
         aten.adaptive_avg_pool2d.out(ramp(5, patched), [1, 3], out=torch.zeros(1, 1, 1, 3).half().to(patched))

@@ -26,7 +26,13 @@ def test_sixteen_lanes(tmp_path):
     )
     sources = [ROOT / "csrc/cpu/resample.cpp", "-Wl,--no-as-needed", other_kernels]
     subprocess.run(["g++", *flags.split(), *sources, "-o", library], check=True)
-    tests = ROOT / "tests/test_resample.py", "-m", "not directml and not slow", "-k", "(generated or image_sizes or nan) and not portable"
+    tests = (
+        ROOT / "tests/test_resample.py",
+        "-m",
+        "not directml and not slow",
+        "-k",
+        "(generated or image_sizes or nan) and not portable",
+    )
     variables = os.environ | {"TORCH_DML_OPS_ISA": "avx2"}
     done = run_python("-m", "pytest", "-qx", "-p", "no:cacheprovider", *tests, cwd=tmp_path, env=variables)
     assert done.returncode == 0, done.stdout[-3000:]

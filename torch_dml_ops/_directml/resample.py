@@ -23,7 +23,7 @@ _RANK = 4
 _LONGEST_AXIS = 2**20  # for the descriptors, which place samples in float32 even on a copied axis
 # Their positions round otherwise than the CPU's, which moves a weight by about 1e-7 times the length of the axis.
 _LONGEST_WEIGHTED_AXIS = 2**11
-_MOST_FUSED_TAPS = 16  # past it, each axis has its own pass
+_MOST_FUSED_TAPS = 32  # past it, each axis has its own pass
 _MOST_TAPS = 1024  # for one output, which bounds a GPU thread's work
 
 
@@ -208,6 +208,6 @@ def _(adapter: Adapter) -> Iterator[Pair]:
 
 @probes("resample")
 def _(adapter: Adapter) -> Iterator[Pair]:
-    rule = Rule("cubic", "half_pixel")
+    rule = Rule("cubic", "half_pixel")  # forward in one pass, and backward in two
     yield from resample.both_ways(adapter, noise((2, 3, 5, 6), torch.uint8), _PROBED_AXES, rule, False)
     yield from resample.both_ways(adapter, noise((2, 3, 10, 18), torch.float16), _PROBED_AXES, rule, True)

@@ -1,11 +1,12 @@
 """torch-directml misplaces linear samples and area windows, and sends the other filters through the CPU."""
 
-from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from ._shared import with_out
 
 # ATen's name for each resize: its number of axes, mode and coordinates.
 _RESIZES = {
@@ -53,15 +54,6 @@ def _pool_backward(axes: int, grad: Tensor, input: Tensor) -> Tensor:
     return torch.ops.dml._resample_backward(grad, None, "area", input.shape[-axes:], "half_pixel")
 
 
-def _into(kernel: Callable[..., Tensor], *args: Any, **destination: Tensor) -> Tensor:
-    (out,), result = destination.values(), kernel(*args)
-    if out.dtype != result.dtype:
-        raise TypeError(f"{next(iter(destination))} must have the dtype {result.dtype}, not {out.dtype}")
-    if out.shape != result.shape:
-        out.data = torch.empty_like(result)
-    return out.copy_(result)
-
-
 _FORWARD = {name: partial(_resize, *how, False) for name, how in _RESIZES.items()}
 _BACKWARD = {f"{name}_backward": partial(_resize, *how, True) for name, how in _RESIZES.items()}
 _POOLS = {
@@ -71,9 +63,9 @@ _POOLS = {
 }
 KERNELS = {
     **{f"aten::{name}": kernel for name, kernel in (_FORWARD | _BACKWARD | _POOLS).items()},
-    **{f"aten::{name}.out": partial(_into, kernel) for name, kernel in (_FORWARD | _POOLS).items()},
-    **{f"aten::{name}.grad_input": partial(_into, kernel) for name, kernel in _BACKWARD.items()},
-    "aten::adaptive_avg_pool2d.out": partial(_into, partial(_pool, 2)),
-    "aten::adaptive_avg_pool3d.out": partial(_into, partial(_pool, 3)),
-    "aten::adaptive_avg_pool3d_backward.grad_input": partial(_into, partial(_pool_backward, 3)),
+    **{f"aten::{name}.out": with_out(kernel) for name, kernel in (_FORWARD | _POOLS).items()},
+    **{f"aten::{name}.grad_input": with_out(kernel) for name, kernel in _BACKWARD.items()},
+    "aten::adaptive_avg_pool2d.out": with_out(partial(_pool, 2)),
+    "aten::adaptive_avg_pool3d.out": with_out(partial(_pool, 3)),
+    "aten::adaptive_avg_pool3d_backward.grad_input": with_out(partial(_pool_backward, 3)),
 }

@@ -47,7 +47,29 @@ def interpolate(
     recompute_scale_factor: bool | None = None,
     antialias: bool = False,
 ) -> Tensor:
-    """torch.nn.functional.interpolate, on `resample`."""
+    """torch.nn.functional.interpolate, on `resample`.
+
+    Args:
+        input: Floating-point or uint8 values, [N, C] and then one to three spatial axes.
+        size: The new length of every spatial axis, or of each.
+        scale_factor: In place of `size`, a factor for every spatial axis, or for each.
+        mode: "nearest", "nearest-exact", "linear", "bilinear", "trilinear", "bicubic", "lanczos" or "area".
+        align_corners: Whether the first and last samples lie on the first and last cells.
+        recompute_scale_factor: Whether `scale_factor` only gives the size, which then places the samples.
+        antialias: Whether a bilinear, bicubic or Lanczos filter widens as the image shrinks.
+
+    Returns:
+        The resized input, with the strides that torch gives.
+
+    Raises:
+        ValueError: For arguments that do not fit each other or `input`.
+        NotImplementedError: For an unknown mode.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> interpolate(torch.tensor([[[0.0, 4.0]]]), 4, mode="linear").tolist()
+        [[[0.0, 1.0, 3.0, 4.0]]]
+    """
     if has_torch_function_unary(input):
         return handle_torch_function(
             interpolate, (input,), input, size, scale_factor, mode, align_corners, recompute_scale_factor, antialias

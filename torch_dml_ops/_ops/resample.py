@@ -173,9 +173,24 @@ def resample(
 ) -> Tensor:
     """Resample the last axes of `input`, up to four, by `scales` or to `size`.
 
-    With both, `scales` places the samples and `size` crops them or repeats the edge. `mode` is "nearest",
-    "linear", "cubic", "area", "linear-antialias", "cubic-antialias" or "lanczos-antialias".
-    `coordinates` is "half_pixel", "asymmetric" or "align_corners".
+    Args:
+        input: Floating-point or uint8 values.
+        scales: A factor for each of the last axes.
+        mode: "nearest", "linear", "cubic", "area", "linear-antialias", "cubic-antialias" or "lanczos-antialias".
+        size: A length for each of them. With `scales` too, those place the samples, and this crops them or repeats
+            the edge.
+        coordinates: Where samples lie: "half_pixel", "asymmetric" or "align_corners".
+
+    Returns:
+        The samples, in the dtype of `input`. uint8 ones are rounded and clamped.
+
+    Raises:
+        ValueError: For an unknown mode or coordinates, or a wrong scale or size.
+        TypeError: For a wrong dtype.
+
+    Example:
+        >>> resample(torch.arange(5.0), mode="area", size=[3]).tolist()
+        [0.5, 2.0, 3.5]
     """
     if has_torch_function_unary(input):
         return handle_torch_function(resample, (input,), input, scales, mode, size, coordinates)
@@ -188,7 +203,12 @@ def resample(
 
 
 class Resample(torch.nn.Module):
-    """`resample` as a module, with no state."""
+    """`resample` as a module, with that function's arguments and errors, and no state.
+
+    Example:
+        >>> Resample([0.5, 0.5], "linear-antialias")(torch.rand(2, 3, 48, 64)).shape
+        torch.Size([2, 3, 24, 32])
+    """
 
     def __init__(
         self,
