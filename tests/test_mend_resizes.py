@@ -88,7 +88,8 @@ def test_torchvisions_resize(patched, counters, interpolation, dtype, decoded):
     else:
         torch.testing.assert_close(output, expected)
     cost = counters(lambda: resize(on_device))
-    assert (cost["uploaded"], cost["read_back"]) == (0, 0)
+    assert cost["read_back"] == 0
+    assert cost["uploaded"] <= 256 * (dtype == torch.uint8)  # a constant of the cast back
 
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.uint8, torch.float16])
