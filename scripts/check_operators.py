@@ -66,7 +66,7 @@ def groups(called: dict[str, list[str]]) -> Iterator[tuple[str, Any, Callable[..
             dtypes = called.get(name + suffix, [str(torch.float32)] * (name + suffix in INDIRECT.split()))
             for dtype in DTYPES:
                 if function and str(dtype) in dtypes and dtype in info.supported_dtypes("cpu"):
-                    yield f"{info.full_name}{suffix} {str(dtype)[6:]}", info, function, dtype
+                    yield f"{info.name}{suffix} {info.variant_test_name} {str(dtype)[6:]}", info, function, dtype
 
 
 def outcome(function: Callable[..., Any], sample: Any, device: Any, differentiate: bool) -> list[Any]:

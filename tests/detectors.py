@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 import torch.nn.functional as F
 from torchvision.models import detection
+from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn
 from torchvision.ops import box_convert
 
 SIZES = (80, 100), (70, 60)
@@ -102,6 +103,21 @@ TWO_STAGES = {
 }
 
 
+def rcnn(make, width=64, **options):
+    """With narrower heads, which would otherwise take most of the software device's time."""
+    model = make(**TWO_STAGES, **options)
+    heads = model.roi_heads
+    heads.box_head = faster_rcnn.TwoMLPHead(256 * 7 * 7, width)
+    heads.box_predictor = faster_rcnn.FastRCNNPredictor(width, 3)
+    if heads.has_mask():
+        heads.mask_head = mask_rcnn.MaskRCNNHeads(256, [width] * 4, 1)
+        heads.mask_predictor = mask_rcnn.MaskRCNNPredictor(width, width, 3)
+    if heads.has_keypoint():
+        heads.keypoint_head = keypoint_rcnn.KeypointRCNNHeads(256, [width] * 8)
+        heads.keypoint_predictor = keypoint_rcnn.KeypointRCNNPredictor(width, 2)
+    return model
+
+
 def ssdlite():
     model = detection.ssdlite320_mobilenet_v3_large(**UNTRAINED, **ONE_STAGE)
     model.transform.fixed_size = 128, 128
@@ -109,11 +125,9 @@ def ssdlite():
 
 
 MODELS = {
-    "Faster R-CNN": lambda: detection.fasterrcnn_mobilenet_v3_large_fpn(**TWO_STAGES),
-    "Mask R-CNN": lambda: detection.maskrcnn_resnet50_fpn(**TWO_STAGES, box_detections_per_img=5),
-    "Keypoint R-CNN": lambda: detection.keypointrcnn_resnet50_fpn(
-        **TWO_STAGES, box_detections_per_img=3, num_keypoints=2
-    ),
+    "Faster R-CNN": lambda: rcnn(detection.fasterrcnn_mobilenet_v3_large_fpn),
+    "Mask R-CNN": lambda: rcnn(detection.maskrcnn_resnet50_fpn, box_detections_per_img=5),
+    "Keypoint R-CNN": lambda: rcnn(detection.keypointrcnn_resnet50_fpn, box_detections_per_img=3),
     "RetinaNet": lambda: detection.retinanet_resnet50_fpn(**SMALL, **ONE_STAGE),
     "FCOS": lambda: detection.fcos_resnet50_fpn(**SMALL, **ONE_STAGE),
     "SSDlite": ssdlite,
