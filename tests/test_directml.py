@@ -105,8 +105,8 @@ def test_nothing_leaves_the_gpu(inputs, counters, name, dtype):
     training = counters(lambda: torch.autograd.grad(CALLS[name](leaf, rois), leaf, grad))
     for cost in (forward, training):
         assert (cost["uploaded"], cost["read_back"]) == (0, 0)
-    if not name.startswith("roi_pool"):
-        assert forward["dispatches"] == 1
+    if not name.startswith("roi_pool"):  # roi_align narrows its float32 result in a second pass
+        assert forward["dispatches"] == 1 + ((name, dtype) == ("roi_align", torch.float16))
 
 
 @for_each(DIFFERENTIABLE)

@@ -17,6 +17,11 @@ from torch_dml_ops._directml.device import BUFFERS, Device
 from torch_dml_ops._directml.probes import PROBES
 
 _mends.kernels()  # some bring shaders
+NEEDED_BY = {
+    "clear": ["roi_pool_backward", "roi_pool_backward_ordered", "roi_align_backward"],
+    "roi_pool": ["ROI_POOLING"],
+    "roi_pool_plan": ["ROI_POOLING", "roi_pool"],
+}
 
 
 def run_everything(device):
@@ -28,6 +33,9 @@ def run_everything(device):
         results += _results(SAMPLES[0], SAMPLES[0].input.to(device))
     finally:
         torch.use_deterministic_algorithms(False)
+    with dml.patch():
+        index, values = torch.tensor([0, 2, 2, 1]).to(device), torch.ones(4).to(device)
+        results.append(torch.zeros(3).to(device).scatter_add(0, index, values).cpu())
     return results
 
 
@@ -92,13 +100,6 @@ def test_one_kernel_falls_back_alone(directml, new_adapter, monkeypatch, expecte
     working = {name for name, each in faults.items() if not each}
     # Another kernel stops only if its operator cannot do without this one.
     assert working >= {name for name in PROBES if name not in (kernel, *NEEDED_BY.get(kernel, ()))}
-
-
-NEEDED_BY = {
-    "clear": ["roi_pool_backward", "roi_pool_backward_ordered", "roi_align_backward"],
-    "roi_pool": ["ROI_POOLING"],
-    "roi_pool_plan": ["ROI_POOLING", "roi_pool"],
-}
 
 
 def test_a_probe_leaves_the_users_state_alone(directml, new_adapter):
