@@ -5,6 +5,7 @@ Prints those on which DirectML and the CPU differ. Needs expecttest, and what ch
 
 import argparse
 import json
+import random
 import subprocess
 import sys
 import warnings
@@ -24,12 +25,12 @@ import torch_dml_ops
 sys.path.append(str(Path(__file__).resolve().parent.parent / "tests"))
 import detectors
 
-DTYPES = torch.float32, torch.int64, torch.bool
+MOST_SAMPLES = 60  # of one entry and dtype, drawn at random: max_pool2d has 1,440
 # The entries of op_db that reach an operator of another name.
-INDIRECT = """__getitem__ __rsub__ adaptive_avg_pool2d batch_norm bilinear cdist contiguous conv2d conv_transpose2d
+INDIRECT = """__getitem__ __rsub__ batch_norm cdist contiguous conv2d conv_transpose2d
     cross_entropy float group_norm interpolate item layer_norm linear log_softmax long matmul max_pool2d nll_loss pad
     relu6 reshape softmax to unique"""
-UNPREDICTABLE = "empty", "empty_like", "new_empty", "new_empty_strided", "empty_strided"
+UNPREDICTABLE = "empty", "empty_like", "new_empty", "new_empty_strided", "empty_strided", "uniform", "randint"
 
 
 class Calls(TorchDispatchMode):
@@ -43,7 +44,7 @@ class Calls(TorchDispatchMode):
         result = operator(*args, **kwargs or {})
         if operator.namespace == "aten":
             tensors = [each for each in tree_leaves((args, result)) if isinstance(each, torch.Tensor)]
-            self.dtypes[operator.overloadpacket.__name__].update(str(each.dtype) for each in tensors[:1])
+            self.dtypes[operator.overloadpacket.__name__].update(str(each.dtype)[6:] for each in tensors[:1])
         return result
 
 
@@ -62,11 +63,11 @@ def groups(called: dict[str, list[str]]) -> Iterator[tuple[str, Any, Callable[..
         name = info.name.rpartition(".")[2]
         if name in UNPREDICTABLE or info.name.startswith(("masked.", "special.", "sparse.")):
             continue
+        dtypes = {*called.get(name, ()), *called.get(f"{name}_", ()), *["float32"] * (name in INDIRECT.split())}
         for suffix, function in ("", info.op), ("_", info.inplace_variant):
-            dtypes = called.get(name + suffix, [str(torch.float32)] * (name + suffix in INDIRECT.split()))
-            for dtype in DTYPES:
-                if function and str(dtype) in dtypes and dtype in info.supported_dtypes("cpu"):
-                    yield f"{info.name}{suffix} {info.variant_test_name} {str(dtype)[6:]}", info, function, dtype
+            for dtype in sorted(dtypes):
+                if function and getattr(torch, dtype) in info.supported_dtypes("cpu"):
+                    yield f"{info.name}{suffix} {info.variant_test_name} {dtype}", info, function, getattr(torch, dtype)
 
 
 def outcome(function: Callable[..., Any], sample: Any, device: Any, differentiate: bool) -> list[Any]:
@@ -98,15 +99,14 @@ def work(called: dict[str, list[str]], only: list[str], start: tuple[int, int]) 
             continue
         torch.manual_seed(0)
         differentiate = dtype.is_floating_point and info.supports_autograd and function is info.op
-        for number, sample in enumerate(info.sample_inputs("cpu", dtype, requires_grad=differentiate)):
+        samples = list(info.sample_inputs("cpu", dtype, requires_grad=differentiate))
+        for number, sample in enumerate(random.Random(0).sample(samples, min(len(samples), MOST_SAMPLES))):
             if (group, number) < start:
                 continue
             try:
                 with Calls() as calls:
                     expected = outcome(function, sample, "cpu", differentiate)
             except (RuntimeError, TypeError):  # an in-place form that this sample does not suit
-                continue
-            if calls.dtypes.keys() - called.keys() - {"arange", "cos", "detach", "zeros_like"}:
                 continue
             print(json.dumps([group, number, label, describe(sample), list(calls.dtypes)]), flush=True)
             try:

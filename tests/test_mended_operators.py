@@ -80,6 +80,9 @@ FAULTS = {
     "a difference of nothing": (lambda x: x[:0] - x[:0], X),
     "a loss of nothing": (with_gradient(lambda x: F.smooth_l1_loss(x[:0], x[:0], reduction="sum")), X),
     "a linear layer without rows": (with_gradient(lambda x: F.linear(x[:0], x, x[:, 0])), X),
+    "mse_loss, no reduction": (with_gradient(lambda x, y: F.mse_loss(x, y, reduction="none")), X, X.cos()),
+    "smooth_l1_loss, no reduction": (with_gradient(lambda x, y: F.smooth_l1_loss(x, y, reduction="none")), X, X.cos()),
+    "max_pool2d, ceil_mode": (with_gradient(lambda x: F.max_pool2d(x[None, None], 2, ceil_mode=True)), X),
     "roi_pool, an image without boxes": (with_gradient(one_image_without_boxes(torchvision.ops.roi_pool)), X, BOX),
     "roi_align, an image without boxes": (with_gradient(one_image_without_boxes(torchvision.ops.roi_align)), X, BOX),
 }
@@ -262,6 +265,14 @@ def test_operators_that_had_no_kernel(patched, name):
     assert_as_on_cpu(patched, with_gradient(LACKING[name]), torch.randn(3, 4, 5), rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.filterwarnings("ignore:torch_dml_ops. max_pool2d.*dilation")
+@pytest.mark.parametrize("window", [(2,), (3, 2), (3, 2, 1), (2, 2, 1), ((2, 3), (3, 1), (1, 0)), (2, 1, 0, 2)])
+@pytest.mark.parametrize("ceil_mode", [False, True])
+def test_max_pool(patched, window, ceil_mode):
+    pool = with_gradient(lambda x: F.max_pool2d(x, *window, ceil_mode=ceil_mode))
+    assert_as_on_cpu(patched, pool, torch.randn(2, 2, 7, 6) - 3)
+
+
 def test_log_sigmoid_keeps_small_values(patched):
     x = torch.cat([torch.linspace(-30, 30, 99), torch.tensor([math.inf, -math.inf])])
     assert_as_on_cpu(patched, F.logsigmoid, x, rtol=1e-4, atol=0)
@@ -272,6 +283,7 @@ def test_tensors_without_elements(patched, shape):
     def calls(x):
         yield from (reduce(x, *axis) for reduce in REDUCTIONS for axis in [(), (0,), (-1,)])
         yield from (x - x, x - 1, 1 - x, x.add_(x), x.sub_(x), F.mse_loss(x, x), F.l1_loss(x, x))
+        yield from (~(x > 0), F.silu(x, inplace=True), x.repeat(2, 1, 1))
         if x.dim() > 1:
             yield from (x.max(-1), x.min(-1), x.argmax(-1), x.argmin(-1), x @ x.mT, x.mT @ x)
 

@@ -9,16 +9,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from .._originals import library, original, overload
-from . import strides
+from . import losses, strides
 
 _OPERATORS = """add_.Tensor sub.Tensor sub_.Tensor mm bmm addmm sum.dim_IntList mean.dim prod prod.dim_int all all.dim
-    any any.dim max.dim min.dim argmax argmin mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward"""
+    any any.dim max.dim min.dim argmax argmin mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward
+    bitwise_not silu_ repeat"""
+_OTHER_MENDS = losses.KERNELS | strides.KERNELS
 
 
 def _kernel(name: str, *args: Any, **options: Any) -> Any:
     tensors = [each for each in args if isinstance(each, Tensor)]
     if all(map(Tensor.numel, tensors)) or (name == "aten::addmm" and not args[1].shape[-1]):
-        return (strides.KERNELS.get(name) or original(name))(*args, **options)
+        return (_OTHER_MENDS.get(name) or original(name))(*args, **options)
     # No value reaches the result, so the CPU can make it from the shapes alone.
     zeros = tree_map_only(Tensor, lambda x: torch.zeros((), dtype=x.dtype, device="cpu").expand(x.shape), args)
     result = overload(name)(*zeros, **options)
@@ -36,5 +38,5 @@ with warnings.catch_warnings():
     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
     library("aten").impl("rsub.Scalar", _rsub, "PrivateUse1")
 
-# This module's name comes after `strides`, so where both mend an operator, this kernel is the one in force.
+# This module's name comes after theirs, so where two mend an operator, this kernel is the one in force.
 KERNELS = {f"aten::{name}": partial(_kernel, f"aten::{name}") for name in _OPERATORS.split()}
