@@ -195,7 +195,8 @@ def compare(
     An output's error is its largest difference over its largest magnitude on the CPU, and a gradient's is the same
     ratio of Euclidean norms. It is inf if shapes, integers, NaNs or infinities differ. Both runs start from one random
     state, so dropout and sampling make the same draws. A near-tie in a sort, a top-k or a threshold may fall either
-    way, and counts as a difference: suspect one if the module selects things, and try another input.
+    way, and counts as a difference. So does a ReLU's input near 0, which can move gradients by about 1%. A fault,
+    unlike a near-tie, stays at one module when you try other inputs.
 
     Args:
         model: An eager module, on any device.
