@@ -105,6 +105,8 @@ FAULTS = [
     "with torch.inference_mode(): r = F.linear(o, o)",
     # Pads.
     "r = F.pad(o * 0.37, [0, 0])",
+    "r = F.pad(o, [2, 1], value=1) + F.pad(o, [2, 1], value=2)",
+    "r = F.pad(o[:0], [1, 0, 0, 2])",
     "r = F.pad(o, [-1, 2, 1, -1], value=3)",
     "r = gradient(lambda x: F.pad(x, [1, 0, 0, 2]), o, lambda y: torch.arange(25.0).to(device).view(5, 5).t())",
     # Strides.

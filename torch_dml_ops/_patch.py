@@ -78,7 +78,21 @@ class _Handle:
 def patch() -> _Handle:
     """Send torchvision's roi_pool, roi_align and nms to this package's kernels, and mend torch-directml's faults.
 
-    It holds on every thread. Returns a handle with `undo()`, which is also a context manager.
+    It holds on every thread, and reaches code that was imported earlier. It imports torchvision and torch-directml if
+    they are installed.
+
+    Returns:
+        A handle with `undo()`, which is also a context manager. Other threads may be running when either is called.
+
+    Warns:
+        UserWarning: If torch-directml is not the tested version. Only the CPU's operators are replaced then.
+
+    Example:
+        >>> import torchvision
+        >>> boxes, scores = torch.tensor([[0.0, 0, 2, 2], [0, 0, 2, 3]]), torch.tensor([0.4, 0.9])
+        >>> with patch():
+        ...     torchvision.ops.nms(boxes, scores, 0.5)
+        tensor([1])
     """
     with _lock:
         _register()(True)

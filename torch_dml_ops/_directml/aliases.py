@@ -2,7 +2,7 @@
 
 import ctypes
 import threading
-from ctypes import c_void_p
+from ctypes import c_int32, c_void_p
 
 from torch import Tensor
 
@@ -11,8 +11,9 @@ from . import com
 from .bridge import _CORE_OFFSET
 
 _native = ctypes.PyDLL(library_path("_directml/carrier-native"))
-_native.dml_prepare_aliases.restype = c_void_p
-_lock = threading.Lock()
+_native.dml_prepare_aliases.argtypes, _native.dml_prepare_aliases.restype = [c_void_p], c_void_p
+_native.dml_link_aliases.argtypes, _native.dml_link_aliases.restype = [c_int32], None
+_lock = threading.RLock()
 _users = 0
 prepared = False
 
