@@ -83,6 +83,9 @@ FAULTS = {
     "mse_loss, no reduction": (with_gradient(lambda x, y: F.mse_loss(x, y, reduction="none")), X, X.cos()),
     "smooth_l1_loss, no reduction": (with_gradient(lambda x, y: F.smooth_l1_loss(x, y, reduction="none")), X, X.cos()),
     "max_pool2d, ceil_mode": (with_gradient(lambda x: F.max_pool2d(x[None, None], 2, ceil_mode=True)), X),
+    "a first operand on the CPU": (lambda x: (torch.tensor(2.0) - x, torch.tensor(2.0) / x), X),
+    "uint8 subtracted": (lambda x, u: (x - u, 255 - u, u - u[0], u - 1), X, REPEATS.byte()),
+    "one_hot": (lambda i: F.one_hot(i, 4), ROWS),
     "roi_pool, an image without boxes": (with_gradient(one_image_without_boxes(torchvision.ops.roi_pool)), X, BOX),
     "roi_align, an image without boxes": (with_gradient(one_image_without_boxes(torchvision.ops.roi_align)), X, BOX),
 }

@@ -37,6 +37,17 @@ def _cast_first(name: str, *args: Any, out: Tensor, **options: Any) -> Tensor:
     return original(name)(*args, out=out, **options)
 
 
+def _in_order(name: str, first: Any, second: Any, *, out: Tensor, **options: Any) -> Tensor:
+    """A first operand on the CPU changes places with the second, and a uint8 second one is negated wrongly."""
+    if getattr(first, "is_cpu", True):
+        first = torch.as_tensor(first, device="cpu").to(out.device, out.dtype)
+    if out.dtype is torch.uint8:
+        return write(
+            out, torch.sub(first.int(), second.int() if isinstance(second, Tensor) else second, **options).byte()
+        )
+    return _cast_first(name, first, second, out=out, **options)
+
+
 def _any_or_all(name: str, input: Tensor, *axis: Any, out: Tensor) -> Tensor:
     if input.dtype is not torch.bool or out.dtype is not torch.bool:
         return original(name)(input, *axis, out=out)
@@ -46,7 +57,8 @@ def _any_or_all(name: str, input: Tensor, *axis: Any, out: Tensor) -> Tensor:
 KERNELS = {
     f"aten::{name}": partial(kernel, f"aten::{name}")
     for kernel, names in {
-        _cast_first: ("mul.out", "div.out", "sum.IntList_out", "cumsum.out"),
+        _cast_first: ("mul.out", "sum.IntList_out", "cumsum.out"),
+        _in_order: ("sub.out", "div.out"),
         _any_or_all: ("any.out", "any.all_out", "all.out", "all.all_out"),
     }.items()
     for name in names

@@ -1,12 +1,16 @@
 """torch-directml's `scatter_add` keeps one of the values that share an index, and so spoils `gather`'s backward.
 
-It also raises if the index is smaller than the target.
+It also raises if the index is smaller than the target, and plain `scatter`, so `one_hot`, on a negative `dim`.
 """
+
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._directml.scatter_add import scatter_add as add_along
+from .._originals import original
 from ._shared import copy_of, with_out
 
 
@@ -40,7 +44,12 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tenso
     return sums.view(input.shape)
 
 
+def _scatter(name: str, input: Tensor, dim: int, *args: Any, out: Tensor) -> Tensor:
+    return original(name)(input, dim + input.dim() if -input.dim() <= dim < 0 else dim, *args, out=out)
+
+
 KERNELS = {
+    **{name: partial(_scatter, name) for name in ("aten::scatter.src_out", "aten::scatter.value_out")},
     "aten::scatter_add": scatter_add,
     "aten::scatter_add_": lambda input, *args: input.copy_(scatter_add(input, *args)),
     "aten::scatter_add.out": with_out(scatter_add),
