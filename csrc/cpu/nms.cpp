@@ -1,7 +1,7 @@
 // nms. In order of score, each box is held against those kept so far, 32 at a time.
 //
 // Boxes that overlap enough have their edges close together. A byte for each edge rules out most kept
-// boxes, and only the blocks that hold one of the rest get torchvision's IoU.
+// boxes, and only the eights that hold one of the rest get torchvision's IoU.
 #include "order.h"
 #include "vector.h"
 
@@ -19,7 +19,7 @@ struct Call {
   int64_t* kept;  // room for `count`
 };
 
-constexpr int kBlock = 32;
+constexpr int kBlock = 32, kStepsPerBox = 24;
 using Bytes = Vec<uint8_t, kBlock>;
 using SignedBytes = Vec<int8_t, kBlock>;
 
@@ -29,110 +29,121 @@ uint64_t rank_of(double score) {
   return score != score ? 0 : bits >> 63 ? bits : ~bits << 1 >> 1;
 }
 
-INLINE bool any(auto mask) {
-  auto words = (Vec<uint64_t, sizeof mask / 8>)mask;
-  uint64_t all = 0;
-#pragma GCC unroll 8
-  for (size_t i = 0; i < sizeof mask / 8; ++i) all |= words[i];
-  return all;
+// A bit for each eight bytes that are all ones.
+INLINE uint64_t full_words(SignedBytes mask) {
+  auto full = (Vec<int64_t, 4>)mask == -1;
+#ifdef __AVX2__
+  return _mm256_movemask_pd((__m256d)full);
+#else
+  return (full[0] & 1) | (full[1] & 2) | (full[2] & 4) | (full[3] & 8);
+#endif
+}
+
+template <class R> using Box = Vec<R, 4>;
+
+template <class R> R area_of(Box<R> box) { return (box[2] - box[0]) * (box[3] - box[1]); }
+
+// A box's edges, counted in steps modulo 256, and the ranges in which those of a box that suppresses it lie.
+// The ranges are offset by 128, which lets a signed comparison stand for an unsigned one.
+struct Outline {
+  Vec<uint8_t, 4> edges, starts, lengths;
+};
+
+template <class R> INLINE Outline outline_of(Box<R> box, R threshold, R steps_per_unit) {
+  auto steps_to = [=](Box<R> edges) INLINE_LAMBDA {
+    edges = clamp(edges * steps_per_unit, splat<4>(R(-1 << 29)), splat<4>(R(1 << 29)));
+    return __builtin_convertvector(edges, Vec<int32_t, 4>);
+  };
+  // The intersection takes more than this share of each box's sides, with a margin for rounding.
+  R share = clamp<R>(threshold - R(0.01), 0, 1);
+  Box<R> begin{box[0], box[1], box[0], box[1]}, end{box[2], box[3], box[2], box[3]}, sides = end - begin;
+  R beyond = (1 - share) / share;
+  auto low = steps_to(begin + sides * Box<R>{-beyond, -beyond, share, share});
+  auto high = steps_to(end - sides * Box<R>{share, share, -beyond, -beyond});
+  bool holds = threshold >= 0 && area_of<R>(box) > R(1e-20);  // tiny areas round too coarsely
+  auto lengths = holds ? min(high - low, splat<4>(255)) : splat<4>(255);
+  auto bytes = [](Vec<int32_t, 4> steps) INLINE_LAMBDA { return __builtin_convertvector(steps, Vec<uint8_t, 4>); };
+  return {bytes(steps_to(box)), bytes(low + 128), bytes(lengths + 128)};
 }
 
 template <class R> class Kept {
  public:
-  using Box = Vec<R, 4>;
   int64_t count = 0;
-
-  Kept(double threshold, R usual_side)
-      : threshold_(threshold), share_(clamp(threshold - 0.01, 0.0, 1.0)), steps_(kStepsPerSide / usual_side) {
-    // torchvision compares in double. For a float IoU, that is the comparison with the threshold rounded down.
-    if constexpr (kSame<R, float>)
-      if (threshold_ > threshold)
-        threshold_ = __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, threshold_) + (threshold_ > 0 ? -1 : 1));
-  }
 
   [[nodiscard]] bool allocate(int64_t most) {
     int64_t blocks = ceil_div(most, kBlock);
-    return codes_.allocate(blocks) && blocks_.allocate(blocks);
+    return blocks_.allocate(blocks) && eights_.allocate(4 * blocks);
   }
 
-  void add(Box box) {
-    int64_t block = count / kBlock, lane = count++ % kBlock;
+  void add(Box<R> box, const Outline& outline) {
+    Block& block = blocks_[count / kBlock];
+    Eight& eight = eights_[count / 8];
     // All ones is NaN, which suppresses nothing.
-    if (!lane) memset(blocks_ + block, 0xff, sizeof(Block)), codes_[block] = {};
-    auto code = steps_to(box);
-    for (int i = 0; i < 4; ++i) blocks_[block].edges[i][lane] = box[i], codes_[block].edges[i][lane] = code[i];
-    blocks_[block].areas[lane] = area_of(box);
+    if (count % kBlock == 0) block = {}, memset(&eight, 0xff, 4 * sizeof eight);
+    for (int i = 0; i < 4; ++i) block.edges[i][count % kBlock] = outline.edges[i], eight.edges[i][count % 8] = box[i];
+    eight.areas[count++ % 8] = area_of<R>(box);
   }
 
-  bool suppresses(Box box) const {
-    // An IoU over `share_` leaves each edge of the other box this far to go. Tiny areas round too coarsely for that.
-    Box sides{box[2] - box[0], box[3] - box[1], box[2] - box[0], box[3] - box[1]};
-    Box inner = share_ * sides, reach = sides * (1 - share_) / share_;
-    auto low = steps_to(Box{box[0] - reach[0], box[1] - reach[1], box[0] + inner[0], box[1] + inner[1]});
-    auto high = steps_to(Box{box[2] - inner[0], box[3] - inner[1], box[2] + reach[0], box[3] + reach[1]});
-    auto spans = threshold_ >= 0 && area_of(box) > R(1e-20) ? min(high - low, splat<4>(255)) : splat<4>(255);
-    // Codes wrap around. The offset of 128 lets a signed comparison stand for an unsigned one.
-    Bytes origins[4], limits[4];
-    for (int i = 0; i < 4; ++i)
-      origins[i] = Bytes{} + uint8_t(low[i] + 128), limits[i] = Bytes{} + uint8_t(spans[i] + 128);
-
-    for (int64_t first = 0, blocks = ceil_div(count, kBlock); first < blocks; first += 64) {
+  INLINE bool suppresses(Box<R> box, const Outline& outline, R threshold) const {
+    for (int64_t first = 0, blocks = ceil_div(count, kBlock); first < blocks; first += 16) {
       uint64_t near = 0;
-      for (int64_t block = min<int64_t>(first + 64, blocks); block-- > first;) {
+      for (int64_t block = min<int64_t>(first + 16, blocks); block-- > first;) {
         SignedBytes far{};
 #pragma GCC unroll 4
-        for (int i = 0; i < 4; ++i) far |= (SignedBytes)(codes_[block].edges[i] - origins[i]) > (SignedBytes)limits[i];
-        near = 2 * near + any(~far);
+        for (int i = 0; i < 4; ++i)
+          far |= (SignedBytes)(blocks_[block].edges[i] - outline.starts[i]) > int8_t(outline.lengths[i]);
+        near = near << 4 | (full_words(far) ^ 15);
       }
       for (; near; near &= near - 1)
-        if (overlaps(blocks_[first + __builtin_ctzll(near)], box)) return true;
+        if (overlaps(eights_[4 * first + __builtin_ctzll(near)], box, threshold)) return true;
     }
     return false;
   }
 
  private:
-  static constexpr R kStepsPerSide = 24;
-
-  struct Codes {
+  struct Block {
     Bytes edges[4];
   };
-  struct Block {
-    R edges[4][kBlock], areas[kBlock];
+  struct Eight {
+    Vec<R, 8> edges[4], areas;
   };
 
-  static R area_of(Box box) { return (box[2] - box[0]) * (box[3] - box[1]); }
-
-  // Never less for a greater coordinate.
-  Vec<int32_t, 4> steps_to(Box edges) const {
-    return __builtin_convertvector(clamp(edges * steps_, splat<4>(R(-1 << 29)), splat<4>(R(1 << 29))), Vec<int32_t, 4>);
+  INLINE static bool overlaps(const Eight& eight, Box<R> box, R threshold) {
+    auto common = [&](int axis) INLINE_LAMBDA {
+      auto begin = max(eight.edges[axis], splat<8>(box[axis]));
+      return max(min(eight.edges[axis + 2], splat<8>(box[axis + 2])) - begin, Vec<R, 8>{});
+    };
+    auto both = common(0) * common(1);
+    auto over = (Vec<uint64_t, 4>)__builtin_convertvector(both / (eight.areas + area_of<R>(box) - both) > threshold,
+                                                          Vec<int32_t, 8>);
+    return over[0] | over[1] | over[2] | over[3];
   }
 
-  INLINE bool overlaps(const Block& block, Box box) const {
-    using V = Vec<R, 8>;
-    decltype(V{} > V{}) over{};
-    for (int i = 0; i < kBlock; i += 8) {
-      auto common = [&](int axis) INLINE_LAMBDA {
-        V begin = max(load_raw<8>(block.edges[axis] + i), splat<8>(box[axis]));
-        return max(min(load_raw<8>(block.edges[axis + 2] + i), splat<8>(box[axis + 2])) - begin, V{});
-      };
-      V both = common(0) * common(1);
-      over |= both / (load_raw<8>(block.areas + i) + area_of(box) - both) > threshold_;
-    }
-    return any(over);
-  }
-
-  R threshold_, share_, steps_;
-  Array<Codes> codes_;
   Array<Block> blocks_;
+  Array<Eight> eights_;
 };
 
-template <class R> int64_t suppress(const Call& call, const Order& order, const Vec<R, 4>* boxes) {
-  double sides = 0;
-  for (int64_t i = 0; i < call.count; ++i) sides += clamp<double>(boxes[i][2] - boxes[i][0], 1e-9, 1e9);
-  Kept<R> kept(call.threshold, sides / call.count);
-  if (!kept.allocate(call.count)) return kOutOfMemory;
-  for (int64_t i = 0; i < call.count; ++i)
-    if (!kept.suppresses(boxes[i])) call.kept[kept.count] = order[i].index, kept.add(boxes[i]);
+// torchvision compares in double. For a float IoU, that is the comparison with the threshold rounded down.
+template <class R> R rounded_down(double threshold) {
+  R nearest = threshold;
+  if constexpr (kSame<R, float>)
+    if (nearest > threshold)
+      return __builtin_bit_cast(float, __builtin_bit_cast(uint32_t, nearest) + (nearest > 0 ? -1 : 1));
+  return nearest;
+}
+
+template <class R> int64_t suppress(const Call& call, const Order& order, const Box<R>* boxes) {
+  const int64_t count = call.count;
+  Kept<R> kept;
+  Array<Outline> outlines;
+  if (!kept.allocate(count) || !outlines.allocate(count)) return kOutOfMemory;
+  R threshold = rounded_down<R>(call.threshold), widths = 0;
+  for (int64_t i = 0; i < count; ++i) widths += clamp<R>(boxes[i][2] - boxes[i][0], 1e-9, 1e9);
+  R steps_per_unit = kStepsPerBox * count / widths;
+  for (int64_t i = 0; i < count; ++i) outlines[i] = outline_of<R>(boxes[i], threshold, steps_per_unit);
+  for (int64_t i = 0; i < count; ++i)
+    if (!kept.suppresses(boxes[i], outlines[i], threshold))
+      call.kept[kept.count] = order[i].index, kept.add(boxes[i], outlines[i]);
   return kept.count;
 }
 
@@ -146,12 +157,13 @@ EXPORT int64_t dml_nms(const Call* call) {
     return order.make(call->count, [&](int64_t i) { return rank_of(load<1>(scores + i * call->score_stride)[0]); });
   });
   return with_float_type(call->dtype, [&]<class T>() -> int64_t {
-    Array<Vec<Real<T>, 4>> boxes;
+    Array<Box<Real<T>>> boxes;
     if (!sorted || !boxes.allocate(call->count)) return kOutOfMemory;
-    for (int64_t i = 0; i < call->count; ++i)
-      for (int edge = 0; edge < 4; ++edge)
-        boxes[i][edge] =
-            load<1>((const T*)call->boxes + order[i].index * call->box_stride + edge * call->edge_stride)[0];
+    for (int64_t i = 0; i < call->count; ++i) {
+      const T* box = (const T*)call->boxes + order[i].index * call->box_stride;
+      auto edge = [&](int index) INLINE_LAMBDA { return load<1>(box + index * call->edge_stride)[0]; };
+      boxes[i] = Box<Real<T>>{edge(0), edge(1), edge(2), edge(3)};
+    }
     return suppress<Real<T>>(*call, order, boxes);
   });
 }

@@ -85,6 +85,10 @@ template <class T, int Lanes> struct Job {
       Planes<T> planes{(const T*)call.grad + (piece->box * g.channels + channel) * bins, lanes, bins, g.pooled_width,
                        1};
       load_cells<T, Lanes>(planes, piece->first_row + begin, 0, (end - begin) * g.pooled_width, grad);
+      // The next box's gradients are too far for the hardware to guess.
+      if (piece + 1 < last && lanes * bins < 4096)
+        for (int64_t i = 0; i < lanes * bins; i += 64 / sizeof(T))
+          __builtin_prefetch(planes.first + (piece[1].box - piece->box) * g.channels * bins + i, 0, 2);
       spread(plan, *piece, begin, end, grad, mixed, band);
     }
     if (reached) separate_channels<Lanes>((const R*)band.sums, cells, lanes, output, plane);
