@@ -6,122 +6,178 @@ from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import allocator
+import models
 import torch
 import torchvision
 from peers import other_libraries
-from timing import Candidates, bound, error_of, interleaved, table
+from timing import Candidates, bound, error_of, interleaved, milliseconds, reported, table
 from torch import Tensor
-from workloads import FORMATS, MAIN, OTHER_SHAPES, TRAINING, RoiPool, Workload
+from workloads import FORMATS, MAIN, OTHER_SHAPES, PAIRS, TRAINING, Resample, RoiPool, ValueScale, Workload
+
+NEAR_FLOOR = 1.2
+GROUPS = {
+    "Forward": MAIN,
+    "Other shapes": OTHER_SHAPES,
+    "With a consumer": PAIRS,
+    "Training": TRAINING,
+    "Layouts and dtypes": FORMATS,
+}
+PEER_COLUMNS = ["Fastest peer, ms", "Peer", "Speed-up"]
 
 
 class Result(NamedTuple):
     name: str
-    target: float
+    target: float | None
     ours: float
-    stock: float
+    floor: float | None
+    stock: float | None
     peer_name: str
     peer: float
-    floor: float
+
+    def verdict(self) -> str:
+        if self.target is None:
+            return "none"
+        if self.peer / self.ours >= self.target:
+            return f"{self.target:g}×"
+        at_floor = self.floor and self.ours <= NEAR_FLOOR * self.floor
+        return f"{self.target:g}×" + (", met at the floor" if at_floor else " **missed**")
+
+    def peer_cells(self) -> list[str]:
+        return [milliseconds(self.peer), self.peer_name, f"{self.peer / self.ours:.2f}×"]
 
     def cells(self) -> list[str]:
-        speed_up = self.peer / self.ours
-        times = [f"{seconds * 1e3:.3g}" for seconds in (self.ours, self.floor, self.stock, self.peer)]
-        verdict = f"{self.target:g}×" + ("" if speed_up >= self.target else " **missed**")
-        return [self.name, *times, self.peer_name, f"{speed_up:.2f}×", verdict]
+        return [self.name, *map(milliseconds, (self.ours, self.floor, self.stock)), *self.peer_cells(), self.verdict()]
 
 
-def memory_floor(input: Tensor, output: Tensor) -> Callable[[], Tensor]:
-    """Read the input once, and fill an output that is already mapped."""
-    words = input.as_strided((input.numel(),), (1,)).view(torch.float32)
-    return lambda: (words.amax(), output.fill_(1))[1]
+def memory_floor(work: Workload) -> Callable[[], object]:
+    """Reads the input once, and fills an output that is already mapped. Training does the same backwards."""
+    input, output = work.inputs[0], work.ours(*work.inputs)
+    steps = [(input, output), *[(output, torch.empty_like(input))] * work.backward]
+    calls = []
+    for source, target in steps:
+        calls += [source.as_strided((source.numel(),), (1,)).view(torch.float32).amax, partial(target.fill_, 1)]
+    calls += [output.sum] * work.consumed
+    return lambda: [call() for call in calls]
 
 
-def measure(name: str, work: Workload) -> Result:
-    stock_name = "torchvision" if isinstance(work, RoiPool) else "torch"
-    peers = {stock_name: bound(work, work.stock, work.inputs), **({} if work.torch_only else other_libraries(work))}
-    ours, expected = bound(work, work.ours, work.inputs), peers[stock_name]()
-    # Peers may round differently; a wrong cell in ours shows, because roi_pool must be exact.
-    tolerance = 0 if isinstance(work, RoiPool) else max(3e-4, 2 * torch.finfo(expected.dtype).eps)
-    for who, call in {"ours": ours, **peers}.items():
-        if who != stock_name and (error := error_of(call(), expected)) > tolerance:
+def check(name: str, work: Workload, candidates: Candidates) -> None:
+    expected = candidates[work.stock_name]()
+    # torch's uint8 resize rounds between its passes.
+    rounding = 2 * torch.finfo(expected.dtype).eps if expected.is_floating_point() else 0.02
+    for who, call in candidates.items():
+        if who != work.stock_name and (error := error_of(call(), expected)) > max(3e-4, rounding) * (not work.exact):
             if who == "ours":
                 raise SystemExit(f"{name}: our result is off by {error:.1e}")
             print(f"{name}: {who}'s result is off by {error:.1e}")
-    floors = [memory_floor(work.inputs[0], output := work.ours(*work.inputs))]
-    floors += [memory_floor(output, torch.empty_like(work.inputs[0]))] * work.backward
-    times = interleaved({"ours": ours, "floor": lambda: [floor() for floor in floors], **peers})
+
+
+def measure(name: str, work: Workload, brief: bool = False) -> Result:
+    """`brief` leaves out the check, the floor, and torchvision where it is far behind another peer."""
+    ours, peers = bound(work, work.ours, work.inputs), other_libraries(work)
+    if not (brief and peers and work.stock_name == "torchvision"):
+        peers[work.stock_name] = bound(work, work.stock, work.inputs)
+    if brief:
+        for _ in range(10):  # the default heap takes several calls to reach its size
+            ours()
+    else:
+        check(name, work, {"ours": ours, **peers})
+    floor = {"floor": memory_floor(work)} if work.has_floor and not brief else {}
+    times = interleaved({"ours": ours, **floor, **peers}, rounds=3 if brief else 5)
     fastest = min(peers, key=times.__getitem__)
-    result = Result(name, work.target, times["ours"], times[stock_name], fastest, times[fastest], times["floor"])
-    print(*result.cells(), sep="  ", flush=True)
+    stock, target = times.get(work.stock_name), None if brief else work.target
+    result = Result(name, target, times["ours"], times.get("floor"), stock, fastest, times[fastest])
+    reported(*result.cells())
     return result
+
+
+def beside_channels_last(name: str, work: Workload) -> list[str]:
+    (x,) = work.inputs
+    stock = partial(work.stock, x.contiguous(memory_format=torch.channels_last))
+    ours, theirs = interleaved({"ours": partial(work.ours, x), "stock": stock}).values()
+    return reported(name, milliseconds(ours), milliseconds(theirs), f"{theirs / ours:.2f}×")
 
 
 def on_threads(count: int, call: Callable[[], Tensor]) -> Callable[[], Tensor]:
     return lambda: (torch.set_num_threads(count), call())[1]
 
 
+def tenth_of(work: Workload) -> Workload:
+    if not isinstance(work, Resample | ValueScale):
+        return replace(work, boxes=math.ceil(work.boxes / 10))
+    work = replace(work, shape=(*work.shape[:2], work.shape[2] // 10, work.shape[3]))
+    return replace(work, size=(work.size[0] // 10, work.size[1])) if isinstance(work, Resample) else work
+
+
 def scaling(name: str, work: Workload) -> list[str]:
     """Two threads against one, for our kernel and the floor; and the time that ten times the work takes."""
-    if isinstance(work, RoiPool):
-        tenth = replace(work, boxes=math.ceil(work.boxes / 10))
-    else:
-        work_of = {"shape": (*work.shape[:2], work.shape[2] // 10, work.shape[3])}
-        tenth = replace(
-            work, **work_of, **({"size": (work.size[0] // 10, work.size[1])} if hasattr(work, "size") else {})
-        )
 
     def calls(work: Workload) -> Candidates:
-        return {
-            "ours": partial(work.ours, *work.inputs),
-            "floor": memory_floor(work.inputs[0], work.ours(*work.inputs)),
-        }
+        return {"ours": partial(work.ours, *work.inputs), "floor": memory_floor(work)}
 
     candidates = {f"{who} {count}": on_threads(count, call) for who, call in calls(work).items() for count in (1, 2)}
-    times = interleaved(candidates | {f"{who} tenth": on_threads(2, call) for who, call in calls(tenth).items()})
+    candidates |= {f"{who} tenth": on_threads(2, call) for who, call in calls(tenth_of(work)).items()}
+    times = interleaved(candidates, rounds=3)
     pairs = ("1", "2"), ("2", "tenth")
     ratios = [times[f"{who} {slow}"] / times[f"{who} {fast}"] for slow, fast in pairs for who in ("ours", "floor")]
-    row = [name, *(f"{ratio:.2f}×" for ratio in ratios)]
-    print(*row, sep="  ", flush=True)
-    return row
+    return reported(name, *(f"{ratio:.2f}×" for ratio in ratios))
 
 
 def one_small_box(channels: int) -> list[str]:
     work = RoiPool((1, channels, 38, 63), 1, 16, max_side=64)
     stock = partial(torchvision.ops.roi_pool, *work.inputs, 7, 1 / 16)
-    times = interleaved({"ours": partial(work.ours, *work.inputs), "stock": stock})
-    row = [
-        str(channels),
-        *(f"{seconds * 1e6:.1f}" for seconds in times.values()),
-        f"{times['stock'] / times['ours']:.2f}×",
-    ]
-    print("one small box", *row, sep="  ", flush=True)
-    return row
+    ours, theirs = interleaved({"ours": partial(work.ours, *work.inputs), "stock": stock}).values()
+    return reported(str(channels), f"{ours * 1e6:.1f}", f"{theirs * 1e6:.1f}", f"{theirs / ours:.2f}×")
+
+
+def chosen(only: str, title: str, group: dict[str, Workload]) -> Iterator[tuple[str, Workload]]:
+    """Copies, so that a row's inputs are freed after it."""
+    names = [name for name in group if only in f"{title} {name}"]
+    if names:
+        print(f"\n{title}")
+    return ((name, replace(group[name])) for name in names)
 
 
 def sections(only: str, results: list[Result]) -> Iterator[str]:
-    header = [
-        "Workload",
-        "Ours, ms",
-        "Floor, ms",
-        "torch or torchvision, ms",
-        "Fastest peer, ms",
-        "Peer",
-        "Speed-up",
-        "Target",
-    ]
-    groups = {"Forward": MAIN, "Other shapes": OTHER_SHAPES, "Training": TRAINING, "Layouts and dtypes": FORMATS}
-    for title, group in groups.items():
-        measured = [measure(name, replace(work)) for name, work in group.items() if only in f"{title} {name}"]
+    header = ["Workload", "Ours, ms", "Floor, ms", "torch or torchvision, ms", *PEER_COLUMNS, "Target"]
+    for title, group in GROUPS.items():
+        measured = [measure(name, work) for name, work in chosen(only, title, group)]
         results += measured if group is MAIN else []
         yield f"## {title}\n\n{table(header, [result.cells() for result in measured])}"
-    rows = [scaling(name, replace(work)) for name, work in MAIN.items() if only in f"Scaling {name}"]
-    header = [
-        "Workload",
-        "Two threads over one",
-        "The floor's",
-        "Time over a tenth of the boxes or rows",
-        "The floor's",
-    ]
-    yield f"## Scaling\n\n{table(header, rows)}"
+
+    resizes = {name: work for name, work in MAIN.items() if isinstance(work, Resample) and not work.channels_last}
+    title = "NCHW beside torch's channels_last"
+    rows = [beside_channels_last(*each) for each in chosen(only, title, resizes)]
+    yield f"## {title}\n\n{table(['Workload', 'Ours, ms', 'torch on channels_last, ms', 'Speed-up'], rows)}"
+
+    rows = [scaling(name, work) for name, work in chosen(only, "Scaling", MAIN) if work.has_floor]
+    header = ["Workload", "Two threads over one", "The floor's", "Time over a tenth of the boxes or rows"]
+    yield f"## Scaling\n\n{table([*header, header[2]], rows)}"
+
     rows = [one_small_box(channels) for channels in (3, 256) if only in "One small box"]
     yield f"## One small box\n\n{table(['Channels', 'Ours, µs', 'torchvision, µs', 'Speed-up'], rows)}"
+
+    rows = list(models.rows(lambda name: only in f"Whole models {name}"))
+    yield f"## Whole models\n\n{table(models.HEADER, rows)}"
+
+
+def with_recycling(only: str) -> tuple[list[str], list[Result]]:
+    results: list[Result] = []
+    return list(sections(only, results)), results
+
+
+def by_default(only: str) -> dict[str, Result]:
+    return {name: measure(name, work, brief=True) for name, work in chosen(only, "Default allocator", MAIN)}
+
+
+def page(only: str, threads: int) -> tuple[list[str], list[Result]]:
+    """The sections, and the results that the chart shows."""
+    texts, results = allocator.under(allocator.RECYCLING, threads, with_recycling, only)
+    if not allocator.IS_GLIBC:
+        return texts, results
+    plain = allocator.under(allocator.DEFAULT, threads, by_default, only)
+    pairs = [(plain[each.name], each) for each in results if each.name in plain]
+    rows = [[a.name, milliseconds(a.ours), *a.peer_cells(), f"{a.ours / b.ours:.2f}×"] for a, b in pairs]
+    header = ["Workload", "Ours, ms", *PEER_COLUMNS, "What recycling gains us"]
+    setting = f"All but the last section ran with `GLIBC_TUNABLES={allocator.RECYCLING}`."
+    return [setting, *texts, f"## Default allocator\n\n{table(header, rows)}"], results

@@ -9,9 +9,9 @@ from functools import partial
 
 import torch
 import torch_directml
-from timing import bound, error_of, interleaved, table
+from timing import bound, error_of, interleaved, reported, table
 from torch import Tensor
-from workloads import MAIN, TRAINING, Resample, RoiPool, ValueScale, Workload
+from workloads import MAIN, TRAINING, Resample, RoiAlign, RoiPool, ValueScale, Workload
 
 from torch_dml_ops import resample
 from torch_dml_ops._directml import descriptors
@@ -19,6 +19,12 @@ from torch_dml_ops._directml.route import adapter_or_reason
 
 DEVICE = torch_directml.device()
 MARKER = torch.zeros(1).to(DEVICE)
+TRAINED = "roi_align/fpn_p4", "roi_pool/faster_rcnn", "resample/bilinear_x2"
+WORKS = {
+    # nms runs on the CPU's kernel, and torch-directml has no channels_last.
+    **{name: work for name, work in MAIN.items() if not name.startswith("nms") and not work.channels_last},
+    **{name: work for name, work in TRAINING.items() if name.startswith(TRAINED)},
+}
 
 
 def finished(call: Callable[[], Tensor]) -> Callable[[], Tensor]:
@@ -36,14 +42,15 @@ def beside_stock(name: str, work: Workload) -> list[str]:
     errors = [error_of(call(), expected) for call in calls.values()]
     if errors[0] > 5e-4:
         raise SystemExit(f"{name}: our result is off by {errors[0]:.1e}")
-    times = interleaved({who: finished(call) for who, call in calls.items()}, rounds=3)
-    row = [name, *(f"{seconds * 1e3:.1f}" for seconds in times.values()), *(f"{error:.0e}" for error in errors)]
-    print(*row, sep="  ", flush=True)
-    return row
+    times = interleaved({who: finished(call) for who, call in calls.items()}, rounds=3, budget=1.5)
+    return reported(
+        name, *(f"{seconds * 1e3:.1f}" for seconds in times.values()), *(f"{error:.0e}" for error in errors)
+    )
 
 
 def host_times() -> list[list[str]]:
     works = {
+        "roi_align": RoiAlign((1, 8, 16, 16), 8, 16, (16, 200)),
         "roi_pool": RoiPool((1, 8, 16, 16), 8, 16),
         "interpolate": Resample((1, 3, 16, 16), (24, 24)),
         "value_scale_2d": ValueScale((1, 3, 16, 16)),
@@ -67,15 +74,20 @@ def host_times() -> list[list[str]]:
 def beside_the_descriptor() -> list[list[str]]:
     work = MAIN["roi_pool/faster_rcnn"]
     (x, rois), adapter = on_device(work), adapter_or_reason(DEVICE)
+    pooled = work.boxes, work.shape[1], work.bins, work.bins
 
     def describe() -> object:
-        shapes = work.shape, (1, 1, work.boxes, 5), (work.boxes, work.shape[1], 7, 7)
-        tensors = [descriptors.tensor(4, shape) for shape in shapes]
-        return descriptors.RoiPooling(*tensors, 1 / work.stride, descriptors.Size2d(7, 7))
+        return descriptors.RoiPooling(
+            InputTensor=descriptors.tensor(x.dtype, work.shape),
+            ROITensor=descriptors.tensor(x.dtype, (1, 1, work.boxes, 5)),
+            OutputTensor=descriptors.tensor(x.dtype, pooled),
+            SpatialScale=1 / work.stride,
+            PooledSize=descriptors.Size2d(Width=work.bins, Height=work.bins),
+        )
 
     def bare() -> Tensor:
-        output = x.new_empty((work.boxes, work.shape[1], 7, 7))
-        adapter.run(adapter.operator(describe, (), x, rois, output))
+        output = x.new_empty(pooled)
+        adapter.run(adapter.operator(describe, (), [x, rois], [output]))
         return output
 
     ours, descriptor = interleaved({"ours": finished(partial(work.ours, x, rois)), "bare": finished(bare)}).values()
@@ -91,7 +103,6 @@ def sections(only: str) -> Iterator[str]:
     if only in "Bare descriptor":
         header = ["Ours, ms", "Bare ROI_POOLING, ms", "Ratio"]
         yield f"## Cost of exactness on faster_rcnn\n\n{table(header, beside_the_descriptor())}"
-    works = {**MAIN, **{name: work for name, work in TRAINING.items() if "faster_rcnn" in name or "x2" in name}}
-    rows = [beside_stock(name, replace(work)) for name, work in works.items() if only in name]
+    rows = [beside_stock(name, replace(work)) for name, work in WORKS.items() if only in name]
     header = ["Workload", "Ours, ms", "Stock, ms", "Our error", "Stock's error"]
     yield f"## Beside stock torch-directml\n\nErrors are relative to the CPU's largest value.\n\n{table(header, rows)}"

@@ -12,14 +12,14 @@ import torch
 from timing import Candidates
 from torch import Tensor
 from torchvision.transforms.v2.functional import normalize
-from workloads import Resample, RoiPool, ValueScale, Workload
+from workloads import Nms, Resample, RoiAlign, RoiPool, ValueScale, Workload
 
 Node = tuple[str, list[str], str, dict[str, Any]]  # operator, inputs, output, attributes
 
 
 def onnx_runtime(nodes: list[Node], inputs: dict[str, Tensor], constants: dict[str, Any]) -> Callable[[], Any]:
     import onnxruntime
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import helper, numpy_helper
 
     onnxruntime.disable_telemetry_events()
     feed = {name: tensor.numpy() for name, tensor in inputs.items()}
@@ -27,7 +27,7 @@ def onnx_runtime(nodes: list[Node], inputs: dict[str, Tensor], constants: dict[s
         [helper.make_node(op, sources, [output], **attributes) for op, sources, output, attributes in nodes],
         "peer",
         [helper.make_tensor_value_info(n, helper.np_dtype_to_tensor_dtype(a.dtype), a.shape) for n, a in feed.items()],
-        [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
+        [helper.make_empty_tensor_value_info("y")],
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
@@ -81,15 +81,44 @@ def roi_pool_peers(work: RoiPool) -> Candidates:
     }
 
 
+def roi_align_peers(work: RoiAlign) -> Candidates:
+    (x, rois), ratio, scale = work.inputs, max(work.ratio, 0), 1 / work.stride
+    boxes, images = rois[:, 1:].contiguous(), rois[:, 0].long().numpy()
+    options = {"output_height": work.bins, "output_width": work.bins, "sampling_ratio": ratio, "spatial_scale": scale}
+    options["coordinate_transformation_mode"] = "half_pixel" if work.aligned else "output_half_pixel"
+    node = "RoiAlign", ["x", "boxes", "images"], "y", options
+    rest = images, work.bins, work.bins, ratio, scale, "avg", "half_pixel_for_nn" if work.aligned else "asymmetric"
+    return {
+        "ONNX Runtime": onnx_runtime([node], {"x": x, "boxes": boxes}, {"images": images}),
+        "OpenVINO": openvino(lambda ops, *inputs: ops.roi_align(*inputs, *rest), x, boxes),
+    }
+
+
+def nms_peers(work: Nms) -> Candidates:
+    inputs = {"boxes": work.inputs[0][None], "scores": work.inputs[1][None, None]}
+    limits = {"most": np.array(work.boxes), "threshold": np.array(work.threshold, np.float32)}
+
+    def build(ops: Any, *inputs: Any) -> Any:
+        return ops.non_max_suppression(*inputs, *limits.values(), sort_result_descending=False).output(0)
+
+    peers = {
+        "ONNX Runtime": onnx_runtime([("NonMaxSuppression", [*inputs, *limits], "y", {})], inputs, limits),
+        "OpenVINO": openvino(build, *inputs.values()),
+    }
+    return {name: lambda call=call: call()[:, 2] for name, call in peers.items()}
+
+
 def resample_peers(work: Resample) -> Candidates:
     (x,), nearest = work.inputs, work.mode == "nearest"
     rule = {"coordinate_transformation_mode": "asymmetric" if nearest else "half_pixel", "nearest_mode": "floor"}
-    node = "Resize", ["x", "", "", "sizes"], "y", {"mode": "nearest" if nearest else "linear", **rule}
+    options = {"mode": work.mode.removeprefix("bi"), **rule}
+    options |= {"antialias": 1, "cubic_coeff_a": -0.5, "exclude_outside": 1} if work.antialias else {}
+    node = "Resize", ["x", "", "", "sizes"], "y", options
+    peers = {"ONNX Runtime": onnx_runtime([node], {"x": x}, {"sizes": np.array([*work.shape[:2], *work.size])})}
+    if work.antialias:
+        return peers
     size, axes, mode = np.array(work.size), np.array([2, 3]), "nearest" if nearest else "linear_onnx"
-    channels_last = x.contiguous(memory_format=torch.channels_last)
-    return {
-        "torch channels_last": lambda: work.stock(channels_last),
-        "ONNX Runtime": onnx_runtime([node], {"x": x}, {"sizes": np.array([*work.shape[:2], *work.size])}),
+    return peers | {
         "OpenVINO": openvino(lambda ops, input: ops.interpolate(input, size, mode, "sizes", axes=axes, **rule), x),
         "OpenCV": opencv(work),
     }
@@ -109,6 +138,11 @@ def value_scale_peers(work: ValueScale) -> Candidates:
 
 
 def other_libraries(work: Workload) -> Candidates:
-    if isinstance(work, RoiPool):
-        return roi_pool_peers(work)
-    return resample_peers(work) if isinstance(work, Resample) else value_scale_peers(work)
+    peers: dict[type, Callable[[Any], Candidates]] = {
+        RoiPool: roi_pool_peers,
+        RoiAlign: roi_align_peers,
+        Nms: nms_peers,
+        Resample: resample_peers,
+        ValueScale: value_scale_peers,
+    }
+    return peers[type(work)](work) if work.has_other_peers else {}

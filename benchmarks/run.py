@@ -11,8 +11,6 @@ THREADS = 2
 if hasattr(os, "sched_setaffinity"):  # before any library starts its threads
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
 
-import torch  # noqa: E402
-
 from torch_dml_ops._cpu.core import INSTRUCTION_SET  # noqa: E402
 
 
@@ -27,7 +25,7 @@ def machine(packages: list[str]) -> str:
 def draw_chart(results: list, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8, 6), layout="constrained")
+    figure = Figure(figsize=(8, 1 + 0.32 * len(results)), layout="constrained")
     axes = figure.subplots()
     for shift, label, colour, field in (
         (-0.2, "torch or torchvision", "#b8c4d0", "stock"),
@@ -55,17 +53,18 @@ def main() -> None:
         "--output", type=Path, default=Path(__file__).parent.parent / "docs/benchmarks", help="a folder"
     )
     args = parser.parse_args()
-    torch.set_num_threads(THREADS)
 
     results: list = []
     if args.device == "cpu":
         import cpu
 
         title, packages = "CPU", ["onnxruntime", "openvino", "opencv-python-headless"]
-        sections = list(cpu.sections(args.only, results))
+        sections, results = cpu.page(args.only, THREADS)
     else:
         import directml
+        from timing import start_threads
 
+        start_threads(THREADS)
         title, packages = "DirectML", ["torch-directml"]
         sections = list(directml.sections(args.only))
         print(*sections[:-1], sep="\n\n")

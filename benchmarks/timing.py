@@ -1,5 +1,6 @@
 """Times candidates against each other."""
 
+import math
 import statistics
 import time
 from collections.abc import Callable
@@ -10,22 +11,33 @@ from torch import Tensor
 from workloads import Workload, seeded
 
 Candidates = dict[str, Callable[[], Any]]
-SLOW = 0.3  # seconds: a longer call is timed only three times, with no warm-up
+SLOW = 0.1  # seconds: a longer call needs no warm-up
 
 
-def interleaved(candidates: Candidates, rounds: int = 7, turn: float = 0.04, pause: float = 0.02) -> dict[str, float]:
+def start_threads(count: int) -> None:
+    """New threads may share a core until they have been busy for a while."""
+    torch.set_num_threads(count)
+    x, end = torch.zeros(2**20), time.perf_counter() + 1.5
+    while time.perf_counter() < end:
+        x.add_(1)
+
+
+def interleaved(
+    candidates: Candidates, rounds: int = 5, turn: float = 0.025, pause: float = 0.015, budget: float = 0.8
+) -> dict[str, float]:
     """Each candidate's median time in seconds. They take turns, so that they share the machine's moods.
 
     A turn starts with a pause, in which the last candidate's threads stop spinning, and a call that is not timed.
+    A candidate whose samples add up to `budget` gets no more turns.
     """
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(rounds):
         for name, call in candidates.items():
-            if len(samples[name]) >= 3 and samples[name][-1] > SLOW:
+            if sum(samples[name]) > budget:
                 continue
             time.sleep(pause)
             times, end = [], time.perf_counter() + turn
-            while not times or (times[0] < SLOW and (len(times) < 3 or time.perf_counter() < end)):
+            while not times or (min(times) < SLOW and (len(times) < 3 or time.perf_counter() < end)):
                 start = time.perf_counter()
                 call()
                 times.append(time.perf_counter() - start)
@@ -35,16 +47,30 @@ def interleaved(candidates: Candidates, rounds: int = 7, turn: float = 0.04, pau
 
 def bound(work: Workload, function: Callable[..., Tensor], inputs: tuple[Tensor, ...]) -> Callable[[], Tensor]:
     """The function on these inputs: its output, or its gradient if the workload trains."""
+    if work.consumed:
+        return lambda: (output := function(*inputs), output.sum())[0]
     if not work.backward:
         return lambda: function(*inputs)
     leaf = inputs[0].detach().requires_grad_()
-    grad = torch.randn(function(*inputs).shape, generator=seeded(2)).to(leaf.device)
+    grad = torch.randn(work.ours(*inputs).shape, generator=seeded(2)).to(leaf.device)
     return lambda: torch.autograd.grad(function(leaf, *inputs[1:]), leaf, grad)[0]
 
 
 def error_of(result: Any, expected: Tensor) -> float:
     """The largest difference, relative to the largest value."""
-    return float((torch.as_tensor(result).cpu().float() - expected.float()).abs().max() / expected.abs().max())
+    result = torch.as_tensor(result).cpu()
+    if result.shape != expected.shape:
+        return math.inf
+    return float((result.float() - expected.float()).abs_().max() / expected.abs().max())
+
+
+def reported(*cells: str) -> list[str]:
+    print(*cells, sep="  ", flush=True)
+    return list(cells)
+
+
+def milliseconds(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds * 1e3:.0f}" if seconds >= 0.1 else f"{seconds * 1e3:.3g}"
 
 
 def table(header: list[str], rows: list[list[str]]) -> str:

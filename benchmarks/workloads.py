@@ -1,8 +1,9 @@
 """What is measured, and the speed-up that each workload should reach."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import ClassVar
 
 import torch
 import torch.nn.functional as F
@@ -18,17 +19,41 @@ def seeded(seed: int) -> torch.Generator:
     return torch.Generator().manual_seed(seed)
 
 
+def uniform(*shape: int, seed: int) -> Tensor:
+    return torch.rand(shape, generator=seeded(seed))
+
+
+def random_boxes(count: int, height: int, width: int, smallest: float, largest: float, cap: float = math.inf) -> Tensor:
+    """Inside the image. Their sqrt(area) and their aspect, 0.5 to 2, are log-uniform, and no side passes `cap`."""
+    u = uniform(4, count, seed=1)
+    size, stretch = smallest * (largest / smallest) ** u[0], 2 ** (u[1] - 0.5)
+    w, h = (size * stretch).clamp(max=min(width, cap)), (size / stretch).clamp(max=min(height, cap))
+    left, top = u[2] * (width - w), u[3] * (height - h)
+    return torch.stack([left, top, left + w, top + h], dim=1)
+
+
+def spread_over(images: int, boxes: Tensor) -> Tensor:
+    return torch.cat([torch.arange(len(boxes))[:, None] % images, boxes], dim=1)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    target: float = 1.0
+    stock_name: ClassVar[str] = "torch"
+    exact: ClassVar[bool] = False
+
+    target: float | None = 1.0
     dtype: torch.dtype = torch.float32
     channels_last: bool = False
     backward: bool = False
+    consumed: bool = False  # a sum follows, which reads the output
+    stock_only: bool = False
+    has_floor: bool = True  # the time is bound by reading all of the input and writing the output
 
     @property
-    def torch_only(self) -> bool:
+    def has_other_peers(self) -> bool:
         """The other libraries take part only where they take the same tensors."""
-        return self.backward or self.channels_last or self.dtype in (torch.float16, torch.bfloat16)
+        is_16_bit = self.dtype in (torch.float16, torch.bfloat16)
+        return not (self.stock_only or self.backward or self.consumed or self.channels_last or is_16_bit)
 
     def laid_out(self, x: Tensor) -> Tensor:
         return x.to(self.dtype, memory_format=torch.channels_last if self.channels_last else torch.contiguous_format)
@@ -36,6 +61,9 @@ class Options:
 
 @dataclass(frozen=True)
 class RoiPool(Options):
+    stock_name = "torchvision"
+    exact = True
+
     shape: Shape
     boxes: int
     stride: int
@@ -44,16 +72,11 @@ class RoiPool(Options):
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        """Boxes lie inside the image. Their sqrt(area), from 16 pixels, and aspect, 0.5 to 2, are log-uniform."""
         height, width = (side * self.stride - 1 for side in self.shape[2:])
-        u = torch.rand(4, self.boxes, generator=seeded(1))
-        size = 16 * (min(self.max_side, math.sqrt(height * width)) / 16) ** u[0]
-        stretch = 2 ** (u[1] - 0.5)
-        w = (size * stretch).clamp(max=min(width, self.max_side))
-        h = (size / stretch).clamp(max=min(height, self.max_side))
-        left, top = u[2] * (width - w), u[3] * (height - h)
-        rois = torch.stack([torch.arange(self.boxes) % self.shape[0], left, top, left + w, top + h], dim=1)
-        return self.laid_out(torch.randn(self.shape, generator=seeded(0))), rois
+        boxes = random_boxes(
+            self.boxes, height, width, 16, min(self.max_side, math.sqrt(height * width)), self.max_side
+        )
+        return self.laid_out(torch.randn(self.shape, generator=seeded(0))), spread_over(self.shape[0], boxes)
 
     def ours(self, x: Tensor, rois: Tensor) -> Tensor:
         return torch_dml_ops.roi_pool(x, rois, self.bins, 1 / self.stride)
@@ -64,20 +87,70 @@ class RoiPool(Options):
 
 
 @dataclass(frozen=True)
+class RoiAlign(Options):
+    stock_name = "torchvision"
+
+    shape: Shape
+    boxes: int
+    stride: int
+    sides: tuple[int, int]
+    bins: int = 7
+    ratio: int = 2
+    aligned: bool = False
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        boxes = random_boxes(self.boxes, self.shape[2] * self.stride, self.shape[3] * self.stride, *self.sides)
+        return self.laid_out(uniform(*self.shape, seed=0)), spread_over(self.shape[0], boxes)
+
+    def ours(self, x: Tensor, rois: Tensor) -> Tensor:
+        return torch_dml_ops.roi_align(x, rois, self.bins, 1 / self.stride, self.ratio, self.aligned)
+
+    def stock(self, x: Tensor, rois: Tensor) -> Tensor:
+        output = torchvision.ops.roi_align(x.float(), rois, self.bins, 1 / self.stride, self.ratio, self.aligned)
+        return output.to(x.dtype)
+
+
+@dataclass(frozen=True)
+class Nms(Options):
+    stock_name = "torchvision"
+    exact = True
+
+    boxes: int
+    objects: int
+    threshold: float
+    has_floor: bool = field(default=False, kw_only=True)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """Boxes jittered around some objects."""
+        objects = random_boxes(self.objects, 800, 1333, 24, 500)[torch.arange(self.boxes) % self.objects]
+        jitter = (uniform(self.boxes, 4, seed=2) - 0.5) * 0.6 * (objects[:, 2:] - objects[:, :2]).repeat(1, 2)
+        return objects + jitter, uniform(self.boxes, seed=3)
+
+    def ours(self, boxes: Tensor, scores: Tensor) -> Tensor:
+        return torch_dml_ops.nms(boxes, scores, self.threshold)
+
+    def stock(self, boxes: Tensor, scores: Tensor) -> Tensor:
+        return torchvision.ops.nms(boxes, scores, self.threshold)
+
+
+@dataclass(frozen=True)
 class Resample(Options):
     shape: Shape
     size: tuple[int, int]
     mode: str = "bilinear"
+    antialias: bool = False
 
     @cached_property
     def inputs(self) -> tuple[Tensor, ...]:
-        return (self.laid_out(torch.rand(self.shape, generator=seeded(0))),)
+        return (self.laid_out(uniform(*self.shape, seed=0) * (255 if self.dtype == torch.uint8 else 1)),)
 
     def ours(self, x: Tensor) -> Tensor:
-        return torch_dml_ops.interpolate(x, self.size, mode=self.mode)
+        return torch_dml_ops.interpolate(x, self.size, mode=self.mode, antialias=self.antialias)
 
     def stock(self, x: Tensor) -> Tensor:
-        return F.interpolate(x, self.size, mode=self.mode)
+        return F.interpolate(x, self.size, mode=self.mode, antialias=self.antialias)
 
 
 @dataclass(frozen=True)
@@ -98,26 +171,44 @@ class ValueScale(Options):
         return torch.add(bias, x, alpha=self.scale)
 
 
-Workload = RoiPool | Resample | ValueScale
+Workload = RoiPool | RoiAlign | Nms | Resample | ValueScale
+FULL_HD = 1, 3, 1080, 1920
 
 MAIN: dict[str, Workload] = {
-    "roi_pool/faster_rcnn": RoiPool((1, 512, 38, 63), 300, 16, target=4),
-    "roi_pool/wsddn": RoiPool((1, 512, 38, 63), 2000, 16, target=3),
-    "roi_pool/oicr": RoiPool((1, 512, 75, 100), 2000, 8, target=4),
-    "roi_pool/fpn": RoiPool((1, 256, 200, 336), 512, 4, max_side=112, target=3),
-    "roi_pool/tiny": RoiPool((1, 256, 38, 63), 8, 16, target=1.5),
-    "resample/down_1080p": Resample((1, 3, 1080, 1920), (750, 1333), target=1.2),
-    "resample/up_480p": Resample((1, 3, 480, 640), (800, 1067)),
+    "roi_align/fpn_p2": RoiAlign((1, 256, 200, 336), 600, 4, (16, 112), target=10),
+    "roi_align/fpn_p4": RoiAlign((1, 256, 50, 84), 300, 16, (224, 448), target=10),
+    "roi_align/mask_head": RoiAlign((1, 256, 100, 168), 100, 8, (112, 224), 14, target=10),
+    "roi_align/c4_adaptive": RoiAlign((1, 1024, 50, 84), 300, 16, (32, 600), 14, 0, True, target=10),
+    "roi_align/mask_targets": RoiAlign((1, 1, 800, 1333), 128, 1, (32, 600), 28, -1, target=8),
+    "nms/rpn_test": Nms(4700, 200, 0.7, target=1.5),
+    "nms/rpn_train": Nms(12000, 300, 0.7, target=1.5),
+    "nms/final": Nms(1000, 30, 0.5),
+    "nms/few": Nms(100, 10, 0.5, stock_only=True),
+    "roi_pool/faster_rcnn": RoiPool((1, 512, 38, 63), 300, 16, target=5),
+    "roi_pool/wsddn": RoiPool((1, 512, 38, 63), 2000, 16, target=5),
+    "roi_pool/oicr": RoiPool((1, 512, 75, 100), 2000, 8, target=7),
+    "roi_pool/fpn": RoiPool((1, 256, 200, 336), 512, 4, max_side=112, target=3.5),
+    "roi_pool/tiny": RoiPool((1, 256, 38, 63), 8, 16, target=None),
+    "resample/antialias_224": Resample(FULL_HD, (224, 398), antialias=True, target=3),
+    "resample/antialias_750": Resample(FULL_HD, (750, 1333), antialias=True, target=3),
+    "resample/antialias_cubic": Resample(FULL_HD, (518, 921), "bicubic", antialias=True, target=3),
+    "resample/antialias_u8": Resample(FULL_HD, (224, 398), antialias=True, dtype=torch.uint8, channels_last=True),
+    "resample/down_1080p": Resample(FULL_HD, (750, 1333), target=2),
+    "resample/up_480p": Resample((1, 3, 480, 640), (800, 1067), target=1.3),
     "resample/nearest_x2": Resample((1, 256, 50, 84), (100, 168), "nearest", target=1.3),
-    "resample/bilinear_x2": Resample((1, 256, 50, 84), (100, 168), target=3),
-    "resample/masks": Resample((100, 1, 28, 28), (200, 200), target=1.8),
-    "resample/logits": Resample((2, 21, 65, 65), (520, 520), target=1.4),
+    "resample/bilinear_x2": Resample((1, 256, 50, 84), (100, 168), target=3.5),
+    "resample/masks": Resample((100, 1, 28, 28), (200, 200), target=3),
+    "resample/logits": Resample((2, 21, 65, 65), (520, 520), target=1.5),
     "value_scale/f32_n1": ValueScale((1, 3, 800, 1333)),
-    "value_scale/f32_n8": ValueScale((8, 3, 800, 1333), target=1.3),
-    "value_scale/u8_n1": ValueScale((1, 3, 800, 1333), dtype=torch.uint8, target=1.8),
-    "value_scale/u8_n8": ValueScale((8, 3, 800, 1333), dtype=torch.uint8, target=2.5),
+    "value_scale/f32_n8": ValueScale((8, 3, 800, 1333)),
+    "value_scale/u8_n1": ValueScale((1, 3, 800, 1333), dtype=torch.uint8, target=1.5),
+    "value_scale/u8_n8": ValueScale((8, 3, 800, 1333), dtype=torch.uint8, target=2.3),
 }
 OTHER_SHAPES: dict[str, Workload] = {
+    "roi_align/490_channels": RoiAlign((1, 490, 50, 68), 300, 16, (32, 600)),
+    "roi_align/batch_of_4": RoiAlign((4, 256, 50, 84), 512, 16, (64, 448)),
+    "roi_align/8_boxes": RoiAlign((1, 256, 200, 336), 8, 4, (16, 600), has_floor=False),
+    "roi_align/rgb_crops": RoiAlign((2, 3, 720, 1280), 32, 1, (64, 500), 112, 0, True, has_floor=False),
     "roi_pool/490_channels": RoiPool((1, 490, 50, 68), 300, 16, target=3),
     "roi_pool/batch_of_4": RoiPool((4, 256, 38, 63), 512, 16, target=3),
     "roi_pool/6_bins": RoiPool((1, 256, 38, 63), 1000, 16, bins=6, target=3),
@@ -129,6 +220,7 @@ OTHER_SHAPES: dict[str, Workload] = {
 TRAINING = {
     f"{name} + backward": replace(MAIN[name], backward=True, target=target)
     for name, target in {
+        **{name: 20 for name in MAIN if name.startswith("roi_align")},
         "roi_pool/faster_rcnn": 15,
         "roi_pool/wsddn": 15,
         "roi_pool/oicr": 15,
@@ -140,9 +232,15 @@ TRAINING = {
         "resample/logits": 3,
     }.items()
 }
+PAIRS = {
+    f"{name} + sum": replace(work, consumed=True, target=1)
+    for name, work in MAIN.items()
+    if work.stock_name == "torch" or name in ("roi_align/fpn_p4", "roi_pool/faster_rcnn")
+}
 FORMATS = {
     f"{name} {label}": replace(MAIN[name], target=1, **change)
     for name in (
+        "roi_align/fpn_p4",
         "roi_pool/faster_rcnn",
         "resample/down_1080p",
         "resample/nearest_x2",

@@ -1,0 +1,78 @@
+"""torchvision's detectors on the CPU, with and without patch()."""
+
+import math
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from timing import interleaved, reported
+from torch import Tensor, nn
+from torchvision.models import detection
+from workloads import random_boxes, seeded
+
+import torch_dml_ops
+
+HEADER = ["Model", "Without `patch()`, ms", "With it, ms", "Speed-up"]
+IMAGE, OBJECTS = (480, 640), 8
+BOTH = "inference", "training step"
+# Untrained scores would miss the thresholds, and leave the later stages without work.
+MODELS = {
+    "Faster R-CNN MobileNet": (
+        partial(detection.fasterrcnn_mobilenet_v3_large_fpn, rpn_score_thresh=0.0, box_score_thresh=0.012),
+        2,
+        BOTH,
+    ),
+    "Mask R-CNN": (partial(detection.maskrcnn_resnet50_fpn, box_score_thresh=0.012), 1, BOTH),
+    "SSDlite": (detection.ssdlite320_mobilenet_v3_large, 2, BOTH[:1]),
+}
+
+
+def batch_of(count: int) -> tuple[list[Tensor], list[dict[str, Tensor]]]:
+    target = {
+        "boxes": random_boxes(OBJECTS, *IMAGE, 32, 300),
+        "labels": torch.arange(OBJECTS) + 1,
+        "masks": torch.ones(OBJECTS, *IMAGE, dtype=torch.uint8),
+    }
+    return list(torch.rand(count, 3, *IMAGE, generator=seeded(0))), [target] * count
+
+
+def fitted(make: Callable[..., nn.Module], batch: tuple[Any, Any]) -> nn.Module:
+    """Batch norm takes the batch's statistics, so that activations neither vanish nor blow up."""
+    torch.manual_seed(0)
+    model = make(weights=None, weights_backbone=None)
+    for module in model.modules():
+        if isinstance(module, nn.BatchNorm2d):
+            module.momentum = 1.0
+    with torch.no_grad():
+        model(*batch)
+    return model
+
+
+def run(model: nn.Module, batch: tuple[Any, Any], task: str) -> None:
+    torch.manual_seed(0)  # training samples its boxes
+    if task == "inference":
+        with torch.no_grad():
+            model.eval()(batch[0])
+    else:
+        model.train().zero_grad()
+        sum(model(*batch).values()).backward()
+
+
+def patched(call: Callable[[], None]) -> None:
+    with torch_dml_ops.patch():
+        call()
+
+
+def rows(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
+    for name, (make, images, tasks) in MODELS.items():
+        labels = {f"{name}, batch of {images}, {task}": task for task in tasks}
+        if not any(map(wanted, labels)):
+            continue
+        model = fitted(make, batch := batch_of(images))
+        for label in filter(wanted, labels):
+            stock = partial(run, model, batch, labels[label])
+            ours = partial(patched, stock)
+            ours()  # sets up the convolutions, and grows the heap
+            without, within = interleaved({"stock": stock, "ours": ours}, rounds=3, budget=math.inf).values()
+            yield reported(label, f"{without * 1e3:.0f}", f"{within * 1e3:.0f}", f"{without / within:.2f}×")
