@@ -91,7 +91,7 @@ template <class T> class Resampler {
   using R = Real<T>;
 
  public:
-  // How the scratch memory is divided.
+  // How the scratch memory is divided: a stage for one input row, slots for resampled rows, and Across's weights.
   struct Sizes {
     bool across_first;
     int64_t ring = 1, stage, slot, slots, weights;
@@ -166,7 +166,8 @@ template <class T> class Resampler {
   // An input row as Across needs it.
   INLINE const R* readable(int64_t offset) {
     if (kSame<T, R> && offset <= last_in_place_) return (const R*)input_ + offset;
-    return copy_row(input_ + offset, stage_, in_size_), stage_;
+    copy_row(input_ + offset, stage_, in_size_);
+    return stage_;
   }
 
   // Slots keep the input rows that were last resampled, for the output rows that share them.
@@ -175,7 +176,8 @@ template <class T> class Resampler {
     int64_t slot = plane * sizes_.ring + (j & (sizes_.ring - 1));
     if (held_[slot] != offset)
       across_.run(readable(offset), slots_ + slot * sizes_.slot, upcoming(offset + stride, offset + stride));
-    return held_[slot] = offset, slot * sizes_.slot;
+    held_[slot] = offset;
+    return slot * sizes_.slot;
   }
 
   // Nearest and linear enlargements, without a list of terms. On short rows that saves a fifth of the time.
@@ -184,13 +186,14 @@ template <class T> class Resampler {
     if (sizes_.across_first && taps.size() == 2) {
       Term<R> terms[] = {{resampled(0, taps.begin, offset, stride), weights[0]},
                          {resampled(0, taps.begin + 1, offset + stride, stride), weights[1]}};
-      return mix(
-                 slots_, 2, [&](int64_t t) INLINE_LAMBDA { return terms[t]; }, to, out_size_),
-             true;
+      auto term = [&](int64_t t) INLINE_LAMBDA { return terms[t]; };
+      mix(slots_, 2, term, to, out_size_);
+      return true;
     }
     if (!kSame<T, R> || sizes_.across_first || taps.size() != 1 || weights[0] != 1 || rows_.across.is_copy())
       return false;
-    return across_.run(readable(offset), (R*)to, upcoming(offset + stride, offset + stride)), true;
+    across_.run(readable(offset), (R*)to, upcoming(offset + stride, offset + stride));
+    return true;
   }
 
   INLINE void across_then_down(auto each_term, int64_t stride, T* to) {
