@@ -43,14 +43,14 @@ def assert_near(actual, expected, tolerance=1e-5):
     torch.testing.assert_close(actual.double(), expected.double(), rtol=torch.finfo(actual.dtype).eps, atol=atol)
 
 
-def check_roi_align(x, rois, bins, ratio, aligned, grad=None, tolerance=1e-5):
+def check_roi_align(x, rois, bins, ratio, aligned, grad=None):
     leaf = wide(x).detach().requires_grad_()
     rois = rois.to(leaf.dtype)
     expected = torchvision.ops.roi_align(leaf, rois, bins, 1.0, ratio, aligned)
-    assert_near(roi_align(x, rois, 1.0, *bins, ratio, aligned), expected.detach(), tolerance)
+    assert_near(roi_align(x, rois, 1.0, *bins, ratio, aligned), expected.detach())
     grad = random_values(expected.shape, x.dtype, 1) if grad is None else grad
     expected.backward(wide(grad))
-    assert_near(roi_align_backward(grad, rois, 1.0, x.shape, ratio, aligned), leaf.grad, tolerance)
+    assert_near(roi_align_backward(grad, rois, 1.0, x.shape, ratio, aligned), leaf.grad)
 
 
 @given(
@@ -87,6 +87,7 @@ def test_roi_align(shape, bins, boxes, ratio, switches, dtype, layout, threads, 
         pytest.param((1, 1, 300, 500), 20, 400, (28, 28), -1, id="mask targets"),
         pytest.param((1, 5, 30, 30), 3, 30, (70, 50), 2, id="boxes in pieces"),
         pytest.param((1, 4, 2, 140_000), 3, None, (1, 900), -1, id="a row wider than a table"),
+        pytest.param((1, 4, 40_000, 2), 3, None, (2, 1), -1, id="a bin over many bands"),
         pytest.param((1, 35, 20, 20), 330, 20, (14, 14), 1, id="a streamed output"),
         pytest.param((1, 4, 9, 9), 2, 9, (2, 1), 200, id="a high ratio"),
     ],

@@ -42,11 +42,12 @@ __attribute__((noinline)) void spread(const Plan<R>& plan, const Piece& piece, i
     }
     for (int64_t i = 0; i < count; ++i) {
       const Bin bin = plan.bins[y.bins + top + i];
-      for (int64_t t = 0; t < bin.taps; ++t) {
-        int64_t row = rows[bin.first + t];
-        if (row < band.top || row >= band.bottom) continue;
+      const int32_t* row = rows + bin.first;
+      auto is_reached = [&](int64_t t) INLINE_LAMBDA { return row[t] >= band.top; };
+      for (int64_t t = y.begin < band.top ? first_where(0, bin.taps, is_reached) : 0;
+           t < bin.taps && row[t] < band.bottom; ++t) {
         R weight = weights[bin.weights + t];
-        C *to = band.sums + (row - band.top) * band.width, *from = mixed + i * x.cell_count;
+        C *to = band.sums + (row[t] - band.top) * band.width, *from = mixed + i * x.cell_count;
         if (x.consecutive)
           for (int64_t k = 0; k < x.cell_count; ++k) to[x.begin + k] += weight * from[k];
         else
