@@ -68,6 +68,7 @@ FAULTS = [
     *[f"o[1:].{view}.neg_()" for view in ("unbind()[0]", "split([1, 1])[0]", "unfold(1, 2, 2)", "data[0]")],
     "torch.ops.aten._unsafe_view(o[1], [2, 2]).neg_()",
     "o.split(1)[1].neg_()",
+    "o.expand(2, 3, 4)[:, 1:][0].neg_()",
     "o.view(2, 3, 1, 1, 1, 2)[:, 1:].copy_(-o[:2].view(2, 2, 1, 1, 1, 2))",
     "o[:, 1].masked_fill_(o[:, 0] > 0, -1)",
     "o[:, 1].masked_fill_(o[:, 0] > 0, o[0, 0])",

@@ -41,7 +41,7 @@ def stop_replaying() -> None:
 def _as_strided(input: Tensor, size: list[int], stride: list[int], offset: int | None = None) -> Tensor:
     if not offset or 0 in size:
         return _view("aten::as_strided", input, size, stride, None)
-    if len(size) > MOST_AXES:  # it would be written back wrongly, so write back all that it spans
+    if len(size) > MOST_AXES or 0 in stride:  # it would be written back wrongly, so write back all that it spans
         span = 1 + sum((length - 1) * step for length, step in zip(size, stride, strict=True))
         return _as_strided(_as_strided(input, [span], [1], offset), size, stride)
     # The view holds the tensor that it is given: that would keep its graph alive, and follow it to new `.data`.
