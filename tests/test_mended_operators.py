@@ -85,6 +85,7 @@ FAULTS = {
     "max_pool2d, ceil_mode": (with_gradient(lambda x: F.max_pool2d(x[None, None], 2, ceil_mode=True)), X),
     "a first operand on the CPU": (lambda x: (torch.tensor(2.0) - x, torch.tensor(2.0) / x), X),
     "uint8 subtracted": (lambda x, u: (x - u, 255 - u, u - u[0], u - 1), X, REPEATS.byte()),
+    "gather, a negative dim": (with_gradient(lambda x, i: x.gather(-1, i[:, 2:])), X, REPEATS),
     "one_hot": (lambda i: F.one_hot(i, 4), ROWS),
     "roi_pool, an image without boxes": (with_gradient(one_image_without_boxes(torchvision.ops.roi_pool)), X, BOX),
     "roi_align, an image without boxes": (with_gradient(one_image_without_boxes(torchvision.ops.roi_align)), X, BOX),

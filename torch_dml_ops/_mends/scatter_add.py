@@ -1,6 +1,6 @@
 """torch-directml's `scatter_add` keeps one of the values that share an index, and so spoils `gather`'s backward.
 
-It also raises if the index is smaller than the target, and plain `scatter`, so `one_hot`, on a negative `dim`.
+It also raises if the index is smaller than the target. `gather` and `scatter` mishandle a negative `dim`.
 """
 
 from functools import partial
@@ -12,6 +12,8 @@ from torch import Tensor
 from .._directml.scatter_add import scatter_add as add_along
 from .._originals import original
 from ._shared import copy_of, with_out
+
+_ALONG_AN_AXIS = "aten::scatter.src_out", "aten::scatter.value_out", "aten::gather.out"
 
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
@@ -44,12 +46,12 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, source: Tensor) -> Tenso
     return sums.view(input.shape)
 
 
-def _scatter(name: str, input: Tensor, dim: int, *args: Any, out: Tensor) -> Tensor:
-    return original(name)(input, dim + input.dim() if -input.dim() <= dim < 0 else dim, *args, out=out)
+def _from_the_front(name: str, input: Tensor, dim: int, *args: Any, **options: Any) -> Tensor:
+    return original(name)(input, dim + input.dim() if -input.dim() <= dim < 0 else dim, *args, **options)
 
 
 KERNELS = {
-    **{name: partial(_scatter, name) for name in ("aten::scatter.src_out", "aten::scatter.value_out")},
+    **{name: partial(_from_the_front, name) for name in _ALONG_AN_AXIS},
     "aten::scatter_add": scatter_add,
     "aten::scatter_add_": lambda input, *args: input.copy_(scatter_add(input, *args)),
     "aten::scatter_add.out": with_out(scatter_add),
