@@ -63,7 +63,9 @@ def groups(called: dict[str, list[str]]) -> Iterator[tuple[str, Any, Callable[..
         name = info.name.rpartition(".")[2]
         if name in UNPREDICTABLE or info.name.startswith(("masked.", "special.", "sparse.")):
             continue
-        dtypes = {*called.get(name, ()), *called.get(f"{name}_", ()), *["float32"] * (name in INDIRECT.split())}
+        dtypes = {*called.get(name, ()), *called.get(f"{name}_", ())}
+        if dtypes or name in INDIRECT.split():
+            dtypes.add("float32")
         for suffix, function in ("", info.op), ("_", info.inplace_variant):
             for dtype in sorted(dtypes):
                 if function and getattr(torch, dtype) in info.supported_dtypes("cpu"):
@@ -113,6 +115,7 @@ def work(called: dict[str, list[str]], only: list[str], start: tuple[int, int]) 
                 found = outcome(function, sample, torch_directml.device(), differentiate)
                 torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-3, equal_nan=True)
             except Exception as error:
+                torch.ones(2).to(torch_directml.device()).neg().cpu()  # if the device is gone, this ends the worker
                 kind = "wrong" if isinstance(error, AssertionError) else "raises"
                 print(json.dumps([kind, " ".join(str(error).split())[:150]]), flush=True)
 
@@ -144,7 +147,7 @@ def main() -> None:
             break
         if start == began:
             sys.exit("The worker failed outside a sample.")
-        print(label, sample, "aborts", sep=" | ", flush=True)
+        print(label, sample, "aborts, or removes the device", sep=" | ", flush=True)
         failures += 1
     print(
         f"{failures} of {samples} samples differ. They reach {len(reached & called.keys())} of {len(called)} operators."
