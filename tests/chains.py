@@ -100,7 +100,9 @@ def check(seed, device, steps=10):
         while len(program) <= steps:
             which = pick.choice([pick.randrange(len(tensors)), len(tensors) - 1])
             xs, writing = tensors[which], pick.random() < 0.4
-            if writing and (overlaps(xs[0]) or not xs[0].numel()):
+            # The gradient of a write is undefined if the view's base overlaps itself.
+            written = [xs[0], xs[0]._base] if training and xs[0]._is_view() else [xs[0]]
+            if writing and (any(map(overlaps, written)) or not xs[0].numel()):
                 continue
             text = write(pick) if writing else f"made = {view(pick, xs[0])}"
             ys = new(xs[0].shape) if writing else [None, None]

@@ -92,6 +92,7 @@ FAULTS = [
     "r = torch.zeros(2, 4); r[1].copy_(o[2])",
     "r = torch.zeros(3, 4, dtype=torch.float64); r.copy_(o[2])",
     "o[:, 0].copy_(torch.ones(1))",
+    "o[0, :1].copy_(torch.ones(1))",
     "r = o.view(1, 1, 1, 3, 2, 2).transpose(3, 5).clone()",
     "r = torch.arange(4.0).view(1, 1, 1, 1, 2, 2).permute(0, 5, 2, 3, 4, 1).to(device)",
     "r = torch.full((2, 3), BIG).to(device).t().contiguous()",

@@ -80,3 +80,5 @@ EXPORT void* const* dml_prepare_aliases(const Core* core) {
 EXPORT void dml_link_aliases(int32_t on) {
   __atomic_store_n((void**)stock + kMakeAlias, on ? (void*)make_alias : (void*)make_stock_alias, __ATOMIC_RELEASE);
 }
+
+EXPORT int32_t dml_is_alias(const Core* core) { return core->methods == alias_methods; }

@@ -13,9 +13,19 @@ from .bridge import _CORE_OFFSET
 _native = ctypes.PyDLL(library_path("_directml/carrier-native"))
 _native.dml_prepare_aliases.argtypes, _native.dml_prepare_aliases.restype = [c_void_p], c_void_p
 _native.dml_link_aliases.argtypes, _native.dml_link_aliases.restype = [c_int32], None
+_native.dml_is_alias.argtypes, _native.dml_is_alias.restype = [c_void_p], c_int32
 _lock = threading.RLock()
 _users = 0
 prepared = False
+
+
+def _core(tensor: Tensor) -> c_void_p:
+    return c_void_p.from_address(tensor._cdata + _CORE_OFFSET)
+
+
+def is_alias(tensor: Tensor) -> bool:
+    """Whether it is linked to another tensor's buffer."""
+    return bool(_native.dml_is_alias(_core(tensor)))
 
 
 def prepare(tensor: Tensor) -> None:
@@ -23,7 +33,7 @@ def prepare(tensor: Tensor) -> None:
     global prepared
     with _lock:
         if not prepared:
-            com.make_writable(_native.dml_prepare_aliases(c_void_p.from_address(tensor._cdata + _CORE_OFFSET)))
+            com.make_writable(_native.dml_prepare_aliases(_core(tensor)))
             _native.dml_link_aliases(_users > 0)
             prepared = True
 

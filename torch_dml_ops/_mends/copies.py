@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .._directml.aliases import is_alias
 from .._originals import original
 from .casts import widened
 from .views import MOST_AXES
@@ -11,8 +12,8 @@ from .views import MOST_AXES
 def _copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) -> Tensor:
     """Never `non_blocking`: torch-directml has no way to wait, and writes to the host even after it is freed."""
     if not isinstance(source, Tensor):
-        target.fill_(source)
-    elif target.numel():
+        source = torch.tensor(source, dtype=torch.float64 if isinstance(source, float) else None, device="cpu")
+    if target.numel():
         (_download if target.is_cpu else _upload if source.is_cpu else _copy_on_device)(target, source)
     return target
 
@@ -24,7 +25,8 @@ def _download(target: Tensor, source: Tensor) -> None:
 
 
 def _upload(target: Tensor, source: Tensor) -> None:
-    if source.shape != target.shape:
+    # One value is written all over the buffer.
+    if source.shape != target.shape or (source.numel() == 1 and is_alias(target)):
         return _copy_on_device(target, source.to(target.device, target.dtype))
     if not target.is_contiguous():
         order = sorted(range(target.dim()), key=target.stride, reverse=True)
