@@ -6,18 +6,29 @@ import re
 
 import pytest
 import torch
-from support import ROOT, OPERATORS, Detector, ops
+from support import OPERATORS, ROOT, Detector, ops
 
 import torch_dml_ops as dml
+from torch_dml_ops import _patch
 
 STORED = ROOT / "tests/stored"  # written on torch 2.4.1, by 0.1.0 or by the release that a folder names; never again
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPETS = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)]
 
 
-@pytest.mark.parametrize("code", SNIPPETS, ids=range(len(SNIPPETS)))
-def test_snippet(code):
-    exec(code, {})
+@pytest.mark.parametrize(
+    "code",
+    [pytest.param(code, marks=[pytest.mark.directml] * ("compare(" in code)) for code in SNIPPETS],
+    ids=range(len(SNIPPETS)),
+)
+def test_snippet(request, code):
+    if "compare(" in code:
+        request.getfixturevalue("directml")
+    try:
+        exec(code, {})
+    finally:
+        for handle in list(_patch._handles):
+            handle.undo()
 
 
 @pytest.mark.parametrize("name", dml.__all__)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._originals import original
+from .._originals import Kernel, original
 from ._shared import write
 
 _BYTES = torch.uint8, torch.bool
@@ -54,12 +54,9 @@ def _any_or_all(name: str, input: Tensor, *axis: Any, out: Tensor) -> Tensor:
     return write(out, input.float().sum(*axis) > 0 if "any" in name else (~input).float().sum(*axis) == 0)
 
 
-KERNELS = {
-    f"aten::{name}": partial(kernel, f"aten::{name}")
-    for kernel, names in {
-        _cast_first: ("mul.out", "sum.IntList_out", "cumsum.out"),
-        _in_order: ("sub.out", "div.out"),
-        _any_or_all: ("any.out", "any.all_out", "all.out", "all.all_out"),
-    }.items()
-    for name in names
+_MENDS: dict[str, Kernel] = {
+    **dict.fromkeys(("mul.out", "sum.IntList_out", "cumsum.out"), _cast_first),
+    **dict.fromkeys(("sub.out", "div.out"), _in_order),
+    **dict.fromkeys(("any.out", "any.all_out", "all.out", "all.all_out"), _any_or_all),
 }
+KERNELS = {f"aten::{name}": partial(kernel, f"aten::{name}") for name, kernel in _MENDS.items()}
