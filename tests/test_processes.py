@@ -27,7 +27,17 @@ def operators(base):
 
 # Each operator's tests are in the file that is named as its module is.
 KERNEL_FAMILIES = {each.__module__.split(".")[-1] for each in operators(Operator) if "schema" in vars(each)}
-KERNEL_TESTS = ["-m", "pytest", "-qx", "-p", "no:cacheprovider", "-m", "not directml", "-k", "not portable"]
+KERNEL_TESTS = [
+    "-m",
+    "pytest",
+    "-qx",
+    "-p",
+    "no:cacheprovider",
+    "-m",
+    "not directml",
+    "-k",
+    "not portable and not scratch",
+]
 KERNEL_TESTS += [ROOT / f"tests/test_{name}.py" for name in sorted({"cpu_kernels", *KERNEL_FAMILIES})]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 

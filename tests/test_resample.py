@@ -348,7 +348,8 @@ def test_compile_with_a_dynamic_size(options):
 
     torch._dynamo.reset()
     compiled = torch.compile(resize, fullgraph=True, dynamic=True, backend="aot_eager")
-    with torch._dynamo.config.patch(error_on_recompile=True):
+    # torch 2.4 cannot evaluate its guard on a fractional scale, for F.interpolate either, and compiles again.
+    with torch._dynamo.config.patch(error_on_recompile=torch.__version__ >= "2.5"):
         for shape in ((2, 3, 7, 9), (2, 3, 12, 5)):
             x = torch.rand(shape).contiguous(memory_format=torch.channels_last)
             torch.testing.assert_close(compiled(x), resize(x), check_stride=True)

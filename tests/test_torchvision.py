@@ -76,3 +76,31 @@ def test_quantized_inputs_keep_torchvisions_kernels():
     with dml.patch():
         for actual, right in zip(run(), expected, strict=True):
             assert_equal(actual, right)
+
+
+def pool_the_kept(x, rois):
+    return ops.roi_align(x, rois.index_select(0, ops.nms(rois[:, 1:], rois[:, 1], 0.2)), [2, 2])
+
+
+def under_autocast(x, rois):
+    with torch.autocast("cpu"):
+        return pool_the_kept(x.bfloat16(), rois)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "convert",
+    [
+        lambda: torch.jit.script(pool_the_kept),
+        lambda: torch.jit.trace(pool_the_kept, detector_inputs()),
+        lambda: torch.compile(pool_the_kept, backend="aot_eager"),
+        lambda: under_autocast,
+    ],
+    ids=["script", "trace", "compile", "autocast"],
+)
+def test_pytorchs_tools_work_under_the_patch(convert):
+    args = detector_inputs()
+    expected = convert()(*args)
+    torch._dynamo.reset()
+    with dml.patch():
+        torch.testing.assert_close(convert()(*args), expected)
