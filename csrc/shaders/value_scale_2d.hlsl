@@ -10,7 +10,9 @@ THREADS void main(uint3 id : SV_DispatchThreadID) {
   [loop] for (uint i = first; i < min(first + (1u << output_dtype), count); ++i) {
     uint plane = i / plane_size;
     float value = read_input(i, input_dtype), scale = scales[plane % scale_count], bias = biases[plane % bias_count];
-    word |= encode(inverse ? (value - bias) / scale : value * scale + bias, i, output_dtype);
+    [branch] if (inverse) value = (value - bias) / scale;
+    else value = value * scale + bias;
+    word |= encode(value, i, output_dtype);
   }
   output[at] = word;
 }
