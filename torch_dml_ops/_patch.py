@@ -15,6 +15,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from . import _torchvision
+from ._directml.bridge import why_untested
 from ._originals import library, overload
 
 _lock = threading.Lock()
@@ -54,7 +55,7 @@ def _register() -> Callable[[bool], None]:
 
     from . import _mends
 
-    if refusal := _mends.why_not():
+    if refusal := why_untested():
         return lambda on: warnings.warn(f"patch() leaves DirectML as it is: {refusal}", stacklevel=3) if on else None
     for name, kernel in (_mends.kernels() | vision).items():
         _mends.register(name, kernel)

@@ -209,7 +209,6 @@ template <class T, bool Indexed> int64_t roi_pool(const Call& call) {
 
 }  // namespace
 
-// With no channels, this only checks the boxes.
 EXPORT int64_t dml_roi_pool(const Call* call) {
   return with_float_type(call->dtype, [&]<class T> {
     if (int64_t bad = check_boxes<Real<T>>(call->geometry)) return bad;

@@ -26,6 +26,13 @@ _IMPL_OFFSET, _CORE_OFFSET = 24, 184
 _REFRESH_VIEW, _GET_BUFFER, _ATTACH = 10, 19, 22
 
 
+def why_untested() -> str | None:
+    versions = torch.__version__.split("+")[0], metadata.version("torch-directml")
+    if versions == TESTED_VERSIONS:
+        return None
+    return f"torch and torch-directml are at {versions}, and only {TESTED_VERSIONS} are tested"
+
+
 def owns(tensor: Tensor) -> bool:
     return tensor.device.type == "privateuseone" and "torch_directml" in sys.modules
 
@@ -68,9 +75,8 @@ class Carrier:
     """A tiny torch-directml operation whose place in the command list, and whose descriptors, our work takes."""
 
     def __init__(self, device: torch.device) -> None:
-        versions = torch.__version__.split("+")[0], metadata.version("torch-directml")
-        if versions != TESTED_VERSIONS:
-            raise DirectMLError(f"torch and torch-directml are at {versions}, and only {TESTED_VERSIONS} are tested")
+        if reason := why_untested():
+            raise DirectMLError(reason)
         self._condition = torch.zeros(1, dtype=torch.bool, device="cpu").to(device)
         operands = [torch.zeros(1, dtype=torch.float32, device="cpu").to(device) for _ in range(2)]
         self._operation = py_object(partial(torch.where, self._condition, *operands))

@@ -7,13 +7,11 @@ import importlib
 import pkgutil
 import threading
 import warnings
-from importlib import metadata
 from typing import Any
 
 import torch
 
 from .._directml import aliases
-from .._directml.bridge import TESTED_VERSIONS
 from .._originals import Kernel, kernel_before, library, overload
 from . import views
 
@@ -30,13 +28,6 @@ _thread = _Thread()
 def kernels() -> dict[str, Kernel]:
     modules = [importlib.import_module(f"{__name__}.{each.name}") for each in pkgutil.iter_modules(__path__)]
     return {name: kernel for module in modules for name, kernel in getattr(module, "KERNELS", {}).items()}
-
-
-def why_not() -> str | None:
-    versions = torch.__version__.split("+")[0], metadata.version("torch-directml")
-    if versions == TESTED_VERSIONS:
-        return None
-    return f"torch and torch-directml are at {versions}, and only {TESTED_VERSIONS} are tested"
 
 
 def _switched(mend: Kernel, stock: Kernel) -> Kernel:

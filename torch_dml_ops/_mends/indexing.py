@@ -10,9 +10,9 @@ from torch import Tensor
 
 from .._directml.scatter_add import scatter_add as add_along
 from ._shared import copy_of, with_out
+from .views import MOST_AXES
 
 _MASKS = torch.bool, torch.uint8
-_MOST_AXES = 5  # of torch-directml's where
 
 
 class _Selection:
@@ -62,7 +62,7 @@ def index(input: Tensor, indices: list[Tensor | None]) -> Tensor:
 def _whole_mask(input: Tensor, indices: list[Tensor | None]) -> Tensor | None:
     mask = indices[0] if len(indices) == 1 else None
     fits = mask is not None and mask.dtype is torch.bool and mask.shape == input.shape
-    return mask if fits and input.numel() and input.dim() <= _MOST_AXES else None
+    return mask if fits and input.numel() and input.dim() <= MOST_AXES else None
 
 
 def index_put_(
