@@ -36,6 +36,7 @@ def run_everything(device):
     with dml.patch():
         index, values = torch.tensor([0, 2, 2, 1]).to(device), torch.ones(4).to(device)
         results.append(torch.zeros(3).to(device).scatter_add(0, index, values).cpu())
+        results.append(((index + 39) // 41).cpu())
     return results
 
 

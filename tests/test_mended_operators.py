@@ -1,6 +1,9 @@
 """The operators that patch() mends on DirectML, against the CPU's."""
 
 import math
+import operator
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -85,6 +88,22 @@ FAULTS = {
     "max_pool2d, ceil_mode": (with_gradient(lambda x: F.max_pool2d(x[None, None], 2, ceil_mode=True)), X),
     "a first operand on the CPU": (lambda x: (torch.tensor(2.0) - x, torch.tensor(2.0) / x), X),
     "uint8 subtracted": (lambda x, u: (x - u, 255 - u, u - u[0], u - 1), X, REPEATS.byte()),
+    "an integer's quotient": (lambda i: (i * 41 // 41, (i - 9) // 7, i // (i[0] + 1), i % (i[0] + 1)), REPEATS),
+    "a float's rounded quotient": (lambda i: (i * 41.0 // 41, (i * 5.0).div_(2, rounding_mode="trunc")), REPEATS),
+    "a large integer and a number": (lambda i: (i + 1, i * 3, 1 - i, -i), REPEATS + 2**25),
+    "an integer compared with a fraction": (lambda u: (u >= 0.5, u == 0.5, u < 1.5), REPEATS.byte()),
+    "an out= through the CPU": (lambda x: (torch.eye(3, device=x.device), x.median(1), x.kthvalue(2)), X),
+    "avg_pool2d, ceil_mode": (with_gradient(lambda x: F.avg_pool2d(x[None, None], 2, ceil_mode=True)), X),
+    "batch_norm, one channel": (
+        with_gradient(lambda w, x: F.batch_norm(x.view(3, 1, 2, 2), None, None, w, w, training=True)),
+        X[0, 1:2],
+        X,
+    ),
+    "conv_transpose2d, output_padding": (
+        with_gradient(lambda x, w: F.conv_transpose2d(x[None, None], w[None, None], None, 2, 1, 1)),
+        X,
+        X.cos(),
+    ),
     "gather, a negative dim": (with_gradient(lambda x, i: x.gather(-1, i[:, 2:])), X, REPEATS),
     "one_hot": (lambda i: F.one_hot(i, 4), ROWS),
     "roi_pool, an image without boxes": (with_gradient(one_image_without_boxes(torchvision.ops.roi_pool)), X, BOX),
@@ -92,6 +111,7 @@ FAULTS = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*not currently supported on the DML backend")
 @pytest.mark.parametrize("name", FAULTS)
 def test_a_fault_is_mended(directml, name):
     with dml.patch():
@@ -104,6 +124,8 @@ def test_a_fault_is_mended(directml, name):
 LACKING = {
     "log_sigmoid": lambda x: F.logsigmoid(x * 10),
     "amin": lambda x: x.amin(1),
+    "lerp": lambda x: (x * 2).lerp_(x.sin(), 0.1).lerp(x, 0.9),
+    "index_select": lambda x: x.index_select(1, REPEATS[0].to(x.device)),
     "mv": lambda x: x[0] @ x[1, 0],
     "group_norm": lambda x: F.group_norm(x, 2, x[0, 0, : x.shape[1]], x[1, 0, : x.shape[1]]),
 }
@@ -277,6 +299,91 @@ def test_max_pool(patched, window, ceil_mode):
     assert_as_on_cpu(patched, pool, torch.randn(2, 2, 7, 6) - 3)
 
 
+@pytest.mark.filterwarnings("ignore:torch_dml_ops. avg_pool2d")
+@pytest.mark.parametrize("window", [(2,), (3, 2), (3, 2, 1), ((2, 3), (3, 1), (1, 0))])
+@pytest.mark.parametrize("ceil_mode", [False, True])
+@pytest.mark.parametrize("divide", [{}, {"count_include_pad": False}, {"divisor_override": 2}], ids=str)
+def test_avg_pool(patched, window, ceil_mode, divide):
+    pool = with_gradient(lambda x: F.avg_pool2d(x, *window, ceil_mode=ceil_mode, **divide))
+    assert_as_on_cpu(patched, pool, torch.randn(2, 2, 7, 6))
+
+
+@pytest.mark.parametrize("padding", [0, 1, (2, 0)])
+@pytest.mark.parametrize("output_padding", [0, 1, (1, 2)])
+def test_transposed_convolution(patched, padding, output_padding):
+    def call(*tensors):
+        y = F.conv_transpose2d(*(each.requires_grad_() for each in tensors), 3, padding, output_padding)
+        return y.detach(), torch.autograd.grad(y, tensors, y.detach().sin())
+
+    tensors = torch.randn(2, 3, 4, 5), torch.randn(3, 2, 3, 4), torch.randn(2)
+    assert_as_on_cpu(patched, call, *tensors, rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.parametrize("rows", [0, 3])
+@pytest.mark.parametrize("trained", [(0,), (1,), (2,), (0, 1), (1, 2), (0, 1, 2)])
+def test_layer_norm_with_frozen_or_missing_weights(patched, rows, trained):
+    def call(*tensors):
+        leaves = [tensors[i].requires_grad_() for i in trained]
+        y = F.layer_norm(tensors[0], (4,), *tensors[1:])
+        return y.detach(), torch.autograd.grad(y, leaves, y.detach().sin())
+
+    tensors = torch.randn(rows, 4), torch.randn(4), torch.randn(4)
+    for count in range(max(trained) + 1, 4):
+        assert_as_on_cpu(patched, call, *tensors[:count], rtol=1e-3, atol=1e-3)
+
+
+def test_flip(patched):
+    assert_as_on_cpu(patched, lambda x: (x.flip(-1), x.flip(0, -1), x.flip(()), x[:0].flip(-1), x[1, 1].flip(0)), X)
+
+
+@pytest.mark.parametrize(
+    "fault",
+    ["x.flip(-1)", "torch.nn.functional.layer_norm(x, (2,), x.requires_grad_()[0], x[1].detach()).sum().backward()"],
+)
+@pytest.mark.slow
+def test_a_fatal_fault_is_there_without_the_patch(directml, fault):
+    if not torch.privateuseone.device_name(directml.index).startswith("softgpu"):
+        pytest.skip("it would remove a real device")
+    setup = "import torch, torch_directml; x = torch.rand(2, 2).to(torch_directml.device()); print(1, flush=True)"
+    run = subprocess.run([sys.executable, "-c", f"{setup}; {fault}; x.cos().cpu()"], capture_output=True, timeout=120)
+    assert run.stdout.startswith(b"1")
+    assert run.returncode
+
+
+INTEGER_ARITHMETIC = [
+    *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod),
+    lambda a, b: torch.div(a, b, rounding_mode="trunc"),
+    lambda a, b: torch.sub(a, b, alpha=3),
+    lambda a, b: b - a,
+    lambda a, b: -a,
+    lambda a, b: a.clone().floor_divide_(b),
+]
+
+
+@given(
+    call=st.sampled_from(INTEGER_ARITHMETIC),
+    dtype=st.sampled_from([torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8]),
+    second=st.sampled_from(["whole", "a row", "0-D", "a number"]),
+    seed=seeds,
+)
+def test_integer_arithmetic_is_exact(patched, call, dtype, second, seed):
+    torch.manual_seed(seed)
+    a, b = (torch.empty(3, 20, dtype=dtype).random_(torch.iinfo(dtype).min + 1, None) for _ in range(2))
+    b = b >> torch.randint(8 * dtype.itemsize, b.shape, dtype=dtype) | 1
+    b = {"whole": b, "a row": b[0], "0-D": b[0, 0], "a number": b[0, 0].item()}[second]
+    assert torch.equal(call(a.to(patched).t().contiguous().t(), moved(b, patched)).cpu(), call(a, b))
+
+
+@given(
+    call=st.sampled_from([operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.mod]),
+    dtypes=st.tuples(*[st.sampled_from(DTYPES[:-1])] * 2),
+    shapes=st.permutations([(2, 3), (3,), ()]),
+)
+def test_arithmetic_on_two_dtypes(patched, call, dtypes, shapes):
+    a, b = (torch.randint(1, 12, shape).to(dtype) for shape, dtype in zip(shapes, dtypes, strict=False))
+    assert_as_on_cpu(patched, call, a, b)
+
+
 def test_log_sigmoid_keeps_small_values(patched):
     x = torch.cat([torch.linspace(-30, 30, 99), torch.tensor([math.inf, -math.inf])])
     assert_as_on_cpu(patched, F.logsigmoid, x, rtol=1e-4, atol=0)
@@ -294,13 +401,15 @@ def test_tensors_without_elements(patched, shape):
     assert_as_on_cpu(patched, lambda x: list(calls(x)), torch.zeros(shape))
 
 
+@pytest.mark.filterwarnings("ignore:.*not currently supported on the DML backend")
 def test_what_was_right_stays_right_with_the_patch_and_after_it(directml):
     def calls(x, i):
-        return 1 - x, 2 - i, torch.rsub(x, x), x * 2, x / 2, x[i], torch.cat([x, x]), F.nll_loss(x, i), i.unique()
+        yield from (1 - x, 2 - i, torch.rsub(x, x), x * 2, x / 2, x + 1, -x, i // 2, i % 2, x % 2, x > 0, x.flip(0))
+        yield from (x[i], torch.cat([x, x]), with_gradient(F.nll_loss)(x.detach(), i), i.unique(), x.cumprod(0))
 
     with dml.patch():
-        assert_as_on_cpu(directml, calls, X, ROWS)
-    assert_as_on_cpu(directml, calls, X, ROWS)
+        assert_as_on_cpu(directml, lambda *args: list(calls(*args)), X, ROWS)
+    assert_as_on_cpu(directml, lambda *args: list(calls(*args)), X, ROWS)
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
@@ -319,23 +428,26 @@ def test_casts(patched, source, target):
 
 
 @pytest.mark.parametrize(
-    ("operator", "args"),
+    ("form", "args"),
     [
         (aten.scatter_add.out, (X, 1, REPEATS, X)),
         (aten.index.Tensor_out, (X, [ROWS])),
         (aten.index_put.out, (X, [ROWS], X)),
+        (aten.nll_loss_forward.output, (X, ROWS - 1, None, 1, -1)),
+        (aten.nll_loss2d_forward.output, (X.view(1, 4, 3, 1), ROWS.view(1, 3, 1) - 1, None, 2, -1)),
+        (aten.floor_divide.out, (REPEATS * 41, ROWS[:1] + 39)),
         (aten.nll_loss_backward.grad_input, (X[:, 0], X, ROWS, None, 0, -1, torch.tensor(0.0))),
         (aten._cdist_forward.out, (X, X[:2], 1.0, None)),
         (aten._unique2.out, (REPEATS, True, True, True)),
     ],
     ids=lambda each: getattr(each, "__name__", ""),
 )
-def test_out_forms(patched, operator, args):
-    expected = operator.overloadpacket(*args)
+def test_out_forms(patched, form, args):
+    expected = form.overloadpacket(*args)
     expected = expected if isinstance(expected, tuple) else (expected,)
-    names = [argument.name for argument in operator._schema.arguments if argument.is_out]
+    names = [argument.name for argument in form._schema.arguments if argument.is_out]
     outs = [torch.empty_like(each, device=patched) for each in expected]
-    operator(*moved(args, patched), **dict(zip(names, outs, strict=True)))
+    form(*moved(args, patched), **dict(zip(names, outs, strict=True)))
     torch.testing.assert_close(on_cpu(outs), list(expected))
 
 
@@ -371,6 +483,12 @@ def test_an_empty_out_is_resized(patched):
         lambda x, i: F.nll_loss(x, i - 1),
         lambda x, i: F.nll_loss(x, i, x[0, :2]),
         lambda x, i: F.nll_loss(x, x[:, 0]),
+        lambda x, i: i // 0,
+        lambda x, i: i % i,
+        lambda x, i: i.floor_divide_(2.5),
+        lambda x, i: x.flip(1, -1),
+        lambda x, i: x.flip(-3),
+        lambda x, i: x.index_add_(0, i + 1, x + 1),
         lambda x, i: torch.cdist(x, x.t()),
         lambda x, i: torch.cat([x, x[:0, :2]]),
         lambda x, i: torch.cat([x, x], 2),

@@ -3,7 +3,8 @@
 import ctypes
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from ctypes import c_uint16, c_uint32, c_void_p
 from functools import cache, partial
 from pathlib import Path
@@ -40,6 +41,13 @@ def library(namespace: str) -> torch.library.Library:
     return torch.library.Library(namespace, "IMPL")
 
 
+@contextmanager
+def overriding() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+        yield
+
+
 @cache
 def original(name: str) -> Kernel:
     """What served DirectML's tensors before patch(): torch-directml's kernel, a composite, or the CPU's."""
@@ -56,8 +64,7 @@ def kernel_before(name: str, key: str) -> Kernel:
     if functor := c_void_p.from_address(source).value:
         c_uint32.from_address(functor + _COUNT_OFFSET).value += 1
     # The dispatch table takes up the copy when a kernel above it comes and goes.
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    with overriding():
         torch._C._dispatch_library("IMPL", op.namespace, "").impl(name, spare.name, torch.library.fallthrough_kernel)
 
     if torch._C._should_allow_numbers_as_tensors(op._opname):

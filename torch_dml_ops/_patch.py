@@ -56,7 +56,8 @@ def _register() -> Callable[[bool], None]:
     from . import _mends
 
     if refusal := why_untested():
-        return lambda on: warnings.warn(f"patch() leaves DirectML as it is: {refusal}", stacklevel=3) if on else None
+        message = f"torch_dml_ops: patch() leaves DirectML as it is: {refusal}"
+        return lambda on: warnings.warn(message, stacklevel=3) if on else None
     for name, kernel in (_mends.kernels() | vision).items():
         _mends.register(name, kernel)
     return _mends.switch

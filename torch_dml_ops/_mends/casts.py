@@ -1,4 +1,4 @@
-"""torch-directml casts to and from uint8 and bool silently through the CPU, and makes a product with a bool a bool."""
+"""torch-directml casts to and from uint8 and bool silently through the CPU, and sums masks there too."""
 
 from functools import partial
 from typing import Any
@@ -30,22 +30,11 @@ def widened(source: Tensor, dtype: torch.dtype) -> Tensor:
     return values.view(source.shape)
 
 
-def _cast_first(name: str, *args: Any, out: Tensor, **options: Any) -> Tensor:
-    """These kernels cast their operands without `copy_`."""
-    if out.dtype not in _BYTES:
-        args = tuple(each.to(out.dtype) if getattr(each, "dtype", None) in _BYTES else each for each in args)
-    return original(name)(*args, out=out, **options)
-
-
-def _in_order(name: str, first: Any, second: Any, *, out: Tensor, **options: Any) -> Tensor:
-    """A first operand on the CPU changes places with the second, and a uint8 second one is negated wrongly."""
-    if getattr(first, "is_cpu", True):
-        first = torch.as_tensor(first, device="cpu").to(out.device, out.dtype)
-    if out.dtype is torch.uint8:
-        return write(
-            out, torch.sub(first.int(), second.int() if isinstance(second, Tensor) else second, **options).byte()
-        )
-    return _cast_first(name, first, second, out=out, **options)
+def _cast_first(name: str, input: Tensor, *args: Any, out: Tensor, **options: Any) -> Tensor:
+    """These kernels cast their operand without `copy_`."""
+    if input.dtype in _BYTES and out.dtype not in _BYTES:
+        input = input.to(out.dtype)
+    return original(name)(input, *args, out=out, **options)
 
 
 def _any_or_all(name: str, input: Tensor, *axis: Any, out: Tensor) -> Tensor:
@@ -55,8 +44,7 @@ def _any_or_all(name: str, input: Tensor, *axis: Any, out: Tensor) -> Tensor:
 
 
 _MENDS: dict[str, Kernel] = {
-    **dict.fromkeys(("mul.out", "sum.IntList_out", "cumsum.out"), _cast_first),
-    **dict.fromkeys(("sub.out", "div.out"), _in_order),
+    **dict.fromkeys(("sum.IntList_out", "cumsum.out"), _cast_first),
     **dict.fromkeys(("any.out", "any.all_out", "all.out", "all.all_out"), _any_or_all),
 }
 KERNELS = {f"aten::{name}": partial(kernel, f"aten::{name}") for name, kernel in _MENDS.items()}

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from .._directml.aliases import is_alias
 from .._originals import original
+from ._shared import write
 from .casts import widened
 from .views import MOST_AXES
 
@@ -53,4 +54,9 @@ def _are_alike(target: Tensor, source: Tensor) -> bool:
     return source.dtype == target.dtype and source.device == target.device and source.dim() <= target.dim()
 
 
-KERNELS = {"aten::copy_": _copy_}
+def _copy_and_resize(source: Tensor, target: Tensor) -> Tensor:
+    """It brings back the `out=` of an operator that went through the CPU. torch-directml's leaves an empty one so."""
+    return write(target, source.to(target.dtype))
+
+
+KERNELS = {"aten::copy_": _copy_, "aten::_copy_from_and_resize": _copy_and_resize}

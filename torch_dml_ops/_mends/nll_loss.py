@@ -69,12 +69,12 @@ def nll_loss_backward(
     return zeros.scatter_(1, classes, slopes.masked_fill(ignored, 0).to(input.dtype)).view(input.shape)
 
 
-# Not `forward.output`: called from Python, as after undo(), torch-directml's kernel corrupts the heap.
 KERNELS = {
     f"aten::{name}_{form}": kernel
     for name in ("nll_loss", "nll_loss2d")
     for form, kernel in {
         "forward": nll_loss,
+        "forward.output": with_out(nll_loss),
         "backward": nll_loss_backward,
         "backward.grad_input": with_out(nll_loss_backward),
     }.items()

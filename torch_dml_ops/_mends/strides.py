@@ -13,8 +13,6 @@ _MISREAD = {
     **{f"{name}_backward": (0, 1) for name in _ACTIVATIONS},
     **dict.fromkeys(("gelu", "sinc"), (0,)),
     **dict.fromkeys(("mse_loss", "smooth_l1_loss"), (0, 1)),
-    "convolution_overrideable": (2,),  # the bias
-    "convolution_backward_overrideable": (2,),  # the weight
 }
 
 

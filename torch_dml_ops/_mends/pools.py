@@ -1,4 +1,7 @@
-"""torch-directml's `max_pool2d` ignores `ceil_mode`, which SSD's backbone uses, and is wrong with a dilation."""
+"""torch-directml's `max_pool2d` ignores `ceil_mode`, which SSD's backbone uses, and is wrong with a dilation.
+
+Its `avg_pool2d` counts the cells that `ceil_mode` adds as padding.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._originals import original
+from .._originals import original, overload
 from ._shared import through_cpu
 
 Sizes = Sequence[int]
@@ -52,4 +55,29 @@ def max_pool_backward(
     return result[..., : input.shape[-2], : input.shape[-1]].contiguous()
 
 
-KERNELS = {"aten::max_pool2d_with_indices": max_pool, "aten::max_pool2d_with_indices_backward": max_pool_backward}
+def _averaged(
+    name: str,
+    tensors: Sequence[Tensor],
+    kernel: Sizes,
+    stride: Sizes = (),
+    padding: Sizes = (0, 0),
+    ceil: bool = False,
+    count_padding: bool = True,
+    divisor: int | None = None,
+) -> Tensor:
+    count_padding = count_padding and any(padding)
+    arguments = *tensors, kernel, stride, padding, ceil, count_padding, divisor
+    if divisor is not None or (ceil and count_padding):
+        why = "torch-directml has no divisor_override, and miscounts padding under ceil_mode"
+        return through_cpu(overload(name), *arguments, why=why)
+    return original(name)(*arguments)
+
+
+KERNELS = {
+    "aten::max_pool2d_with_indices": max_pool,
+    "aten::max_pool2d_with_indices_backward": max_pool_backward,
+    "aten::avg_pool2d": lambda input, *args: _averaged("aten::avg_pool2d", [input], *args),
+    "aten::avg_pool2d_backward": lambda grad, input, *args: _averaged(
+        "aten::avg_pool2d_backward", [grad, input], *args
+    ),
+}
