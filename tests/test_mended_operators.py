@@ -92,6 +92,7 @@ FAULTS = {
     "a float's rounded quotient": (lambda i: (i * 41.0 // 41, (i * 5.0).div_(2, rounding_mode="trunc")), REPEATS),
     "a large integer and a number": (lambda i: (i + 1, i * 3, 1 - i, -i), REPEATS + 2**25),
     "an integer compared with a fraction": (lambda u: (u >= 0.5, u == 0.5, u < 1.5), REPEATS.byte()),
+    "a broadcast operand of another dtype": (lambda x, i: (x > i[0], x.maximum(i[0])), X, REPEATS),
     "an out= through the CPU": (lambda x: (torch.eye(3, device=x.device), x.median(1), x.kthvalue(2)), X),
     "avg_pool2d, ceil_mode": (with_gradient(lambda x: F.avg_pool2d(x[None, None], 2, ceil_mode=True)), X),
     "batch_norm, one channel": (
@@ -374,14 +375,26 @@ def test_integer_arithmetic_is_exact(patched, call, dtype, second, seed):
     assert torch.equal(call(a.to(patched).t().contiguous().t(), moved(b, patched)).cpu(), call(a, b))
 
 
+ON_TWO_DTYPES = [
+    *(operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.mod),
+    *(torch.eq, torch.ne, torch.lt, torch.le, torch.gt, torch.ge, torch.maximum, torch.minimum),
+    lambda a, b: torch.addcmul(a.float(), a, b),
+    lambda a, b: torch.addcdiv(a.float(), a.float(), b),
+    lambda a, b: torch.atan2(a.float(), b),
+    lambda a, b: (a / 8) ** b.clamp(max=3),
+    lambda a, b: (a.clamp(2.5, 7.5), a.clamp_min(2.5), a.clamp_max(7.5), a**0.5, a >= 3.5),
+]
+
+
 @given(
-    call=st.sampled_from([operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.mod]),
+    call=st.sampled_from(ON_TWO_DTYPES),
     dtypes=st.tuples(*[st.sampled_from(DTYPES[:-1])] * 2),
     shapes=st.permutations([(2, 3), (3,), ()]),
 )
-def test_arithmetic_on_two_dtypes(patched, call, dtypes, shapes):
+def test_operands_of_two_dtypes(patched, call, dtypes, shapes):
+    torch.manual_seed(0)
     a, b = (torch.randint(1, 12, shape).to(dtype) for shape, dtype in zip(shapes, dtypes, strict=False))
-    assert_as_on_cpu(patched, call, a, b)
+    assert_as_on_cpu(patched, call, a, b, rtol=2e-3, atol=1e-4)
 
 
 def test_log_sigmoid_keeps_small_values(patched):
@@ -406,6 +419,7 @@ def test_what_was_right_stays_right_with_the_patch_and_after_it(directml):
     def calls(x, i):
         yield from (1 - x, 2 - i, torch.rsub(x, x), x * 2, x / 2, x + 1, -x, i // 2, i % 2, x % 2, x > 0, x.flip(0))
         yield from (x[i], torch.cat([x, x]), with_gradient(F.nll_loss)(x.detach(), i), i.unique(), x.cumprod(0))
+        yield from (x > x[0], x.maximum(x[0]), x.clamp(max=0), x.clamp_min(0), x**2, 2**x, x.addcmul(x, x, value=2))
 
     with dml.patch():
         assert_as_on_cpu(directml, lambda *args: list(calls(*args)), X, ROWS)

@@ -1,7 +1,7 @@
 """torch-directml's arithmetic is right for device tensors of one dtype, and for floats with a number second.
 
-Otherwise it takes integers through float32, swaps a first operand that is on the CPU, makes a product with a bool a
-bool, or drops the fraction of a number that it compares. Its rounded divisions miss exact multiples.
+Otherwise it takes integers through float32, swaps a first operand that is on the CPU, or makes a product with a bool
+a bool. Its rounded divisions miss exact multiples.
 """
 
 from functools import partial
@@ -85,16 +85,8 @@ def _remainder(first: Operand, second: Operand, *, out: Tensor) -> Tensor:
     return _store(out, dividend - _quotient(first, second) * divisor)
 
 
-def _compare(name: str, input: Tensor, number: float, *, out: Tensor) -> Tensor:
-    return original(name)(input.to(torch.result_type(input, number)), number, out=out)
-
-
-_BY_NAME: dict[str, Kernel] = {
-    **{f"aten::{name}.out": _elementwise for name in ("add", "sub", "mul", "div")},
-    **{f"aten::{name}.Scalar_out": _compare for name in ("eq", "ne", "lt", "le", "gt", "ge")},
-}
 KERNELS: dict[str, Kernel] = {
-    **{name: partial(kernel, name) for name, kernel in _BY_NAME.items()},
+    **{f"aten::{name}.out": partial(_elementwise, f"aten::{name}.out") for name in ("add", "sub", "mul", "div")},
     "aten::rsub.Scalar": _rsub,
     "aten::neg.out": _neg,
     "aten::div.out_mode": _divide,
