@@ -137,6 +137,7 @@ def test_several_integer_outputs_and_errors_past_the_carriers_room(directml, new
 
     with pytest.raises(ValueError, match=f"room for {BUFFERS} tensors"):
         adapter.operator(describe_split, (2,), [whole] * BUFFERS, parts)
-    for steps in ([step, step], [bridge.step([whole], dispatchable=step[0].dispatchable, inputs=2**32 - 1, outputs=2)]):
+    overfull = bridge.Step(dispatchable=step[0].dispatchable, inputs=2**32 - 1, outputs=2)
+    for steps in ([step, step], [bridge.step([whole], overfull)]):
         with pytest.raises(DirectMLError, match="0x80070057"):
             adapter.run(*steps)

@@ -13,7 +13,7 @@ _backward = kernel("roi_align_backward", geometry=Geometry, sampling=Sampling, g
 
 
 def roi_align(input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool) -> Tensor:
-    output = input.new_empty((rois.shape[0], input.shape[1], height, width))
+    output = input.new_empty(rois.shape[0], input.shape[1], height, width)
     if bad := _forward(
         input.dtype,
         geometry=geometry(input, rois, scale, output),

@@ -14,7 +14,7 @@ _backward = kernel("roi_pool_backward", geometry=Geometry, grad=c_void_p, indice
 def roi_pool(
     input: Tensor, rois: Tensor, scale: float, height: int, width: int, with_indices: bool
 ) -> tuple[Tensor, Tensor | None]:
-    output = input.new_empty((rois.shape[0], input.shape[1], height, width))
+    output = input.new_empty(rois.shape[0], input.shape[1], height, width)
     indices = torch.empty_like(output, dtype=torch.int32) if with_indices else None
     if bad := _forward(
         input.dtype,

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from . import probes, shader
-from .bridge import Carrier, step
+from .bridge import Carrier, Step, step
 from .com import DirectMLError, Object
 from .device import Dispatchable
 from .fallback import Broken, warn_once
@@ -53,13 +53,13 @@ class Adapter:
         if fault := self._fault_of(name):
             raise Broken(fault)
         groups = -(-threads // _GROUP_SIZE)
-        return step(
-            [fields[buffer] if buffer else None for buffer in program.buffers],
+        packed = Step(
             pipeline=self._pipelines[name].address,
             groups_x=min(groups, _GROUPS_PER_ROW),
             groups_y=-(-groups // _GROUPS_PER_ROW),
             constants=program.layout.pack(*map(fields.__getitem__, program.constants)),
         )
+        return step([fields[buffer] if buffer else None for buffer in program.buffers], packed)
 
     def operator(
         self,
@@ -77,7 +77,7 @@ class Adapter:
         size = operator.temporary_bytes
         temporary = torch.empty((size + 3) // 4, dtype=torch.int32, device=self.device) if size else None
         tensors = *inputs, *outputs, temporary
-        return step(tensors, dispatchable=operator.object.address, inputs=len(inputs), outputs=len(outputs))
+        return step(tensors, Step(dispatchable=operator.object.address, inputs=len(inputs), outputs=len(outputs)))
 
     def _compile(self, describe: Callable[..., Any], args: tuple[Any, ...]) -> tuple[str, Dispatchable | None]:
         if (descriptor := describe(*args)) is None:
@@ -93,7 +93,7 @@ class Adapter:
         too_many_descriptors = max(operator.descriptors, initializer.descriptors) > self._carrier.descriptors
         if too_many_descriptors or operator.persistent_bytes or initializer.temporary_bytes:
             return name, None
-        self.run(step((), dispatchable=initializer.object.address))
+        self.run(step((), Step(dispatchable=initializer.object.address)))
         return name, operator
 
     def _fault_of(self, kernel: str) -> str:

@@ -4,7 +4,7 @@ import ctypes
 import sys
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int32, c_uint32, c_uint64, c_void_p, py_object
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from typing import Any
 
@@ -33,8 +33,13 @@ def why_untested() -> str | None:
     return f"torch and torch-directml are at {versions}, and only {TESTED_VERSIONS} are tested"
 
 
+@cache
+def _is_private(device: torch.device) -> bool:
+    return device.type == "privateuseone"  # takes microseconds
+
+
 def owns(tensor: Tensor) -> bool:
-    return tensor.device.type == "privateuseone" and "torch_directml" in sys.modules
+    return _is_private(tensor.device) and "torch_directml" in sys.modules
 
 
 # As in csrc/directml/carrier.cpp.
@@ -59,11 +64,10 @@ State = structure(
 )
 
 
-def step(tensors: Sequence[Any], **fields: Any) -> tuple[Any, Sequence[Any]]:
-    """A `Step` on these tensors, any of which may be None, and the tensors, which must outlive its recording."""
+def step(tensors: Sequence[Any], packed: Any) -> tuple[Any, Sequence[Any]]:
+    """The `Step` on these tensors, any of which may be None, and the tensors, which must outlive its recording."""
     if len(tensors) > BUFFERS:
         raise ValueError(f"a step has room for {BUFFERS} tensors, not {len(tensors)}")
-    packed = Step(**fields)
     impls, sizes = packed.impls, packed.bytes
     for i, tensor in enumerate(tensors):
         if tensor is not None:

@@ -18,9 +18,9 @@ _MOST_CELLS = 2**31 - 1  # a plane: indices are int32
 def check_tensors(op: str, name: str, input: Tensor, rois: Tensor) -> None:
     check_tensor(op, name, input, FLOATS)
     check_companion(op, "rois", rois, input)
-    if input.dim() != 4:
+    if input.ndim != 4:
         raise ValueError(f"dml::{op}: {name} must have 4 dimensions (N, C, H, W), not shape {list(input.shape)}")
-    if rois.dim() != 2 or rois.shape[1] != 5:
+    if rois.ndim != 2 or rois.shape[1] != 5:
         raise ValueError(
             f"dml::{op}: rois has shape {list(rois.shape)}. Pass a [K, 5] tensor of (batch index, x1, y1, x2, y2),"
             f" or give {op}() a list of one [L, 4] tensor per image"
@@ -43,7 +43,7 @@ def features_shape(op: str, grad: Tensor, images: int, height: int, width: int) 
 def for_backend(op: str, rois: Tensor, like: Tensor, shape: tuple[int, ...], scale: float) -> Tensor:
     """The boxes as every backend takes them, for features of this shape, with the dtype and device of `like`."""
     images, _, height, width = shape
-    if max(height, width, height * width) > _MOST_CELLS:
+    if (height or 1) * (width or 1) > _MOST_CELLS:
         raise ValueError(f"dml::{op}: a plane of input may have {_MOST_CELLS} cells, not {height} x {width}")
     dtype = compute_dtype(like.dtype)
     rois = (rois if rois.dtype is dtype else rois.to(dtype)).contiguous()

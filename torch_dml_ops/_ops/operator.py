@@ -39,7 +39,7 @@ def check_companion(op: str, name: str, tensor: Tensor, input: Tensor) -> None:
 def _may_need_derivative(args: Sequence[Any]) -> bool:
     if torch.is_grad_enabled():
         for arg in args:
-            if isinstance(arg, Tensor) and arg.requires_grad:
+            if getattr(arg, "requires_grad", False):  # isinstance(arg, Tensor) is slow for a number
                 return True
     return forward_ad._current_level >= 0  # a tangent shows in no attribute
 
