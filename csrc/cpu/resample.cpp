@@ -153,7 +153,7 @@ template <class T> class Resampler {
     input_ = (const T*)call_.input + source.begin * rows_.depth;
     int64_t overrun = Across<R>::overrun(rows_.across, rows_.depth);
     last_in_place_ = (rows_.inputs * rows_.across.inputs - source.end) * rows_.depth - overrun;
-    fetch_step_ = in_size_ * sizeof(T) * kWidth / out_size_;
+    fetch_step_ = in_size_ * sizeof(T) * 8 / out_size_;
     memset(stage_ + in_size_, 0, overrun * sizeof(R));
     memset(held_, -1, sizeof held_);
     across_.plan(pixels, rows_.outputs);

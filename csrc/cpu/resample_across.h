@@ -5,11 +5,13 @@
 
 // The input rows that come next. Fetching them during the arithmetic on this one hides their latency.
 struct Upcoming {
-  uintptr_t first, last, step;
+  uintptr_t first, last, step;  // the bytes of input for eight outputs
 
-  INLINE void fetch(int rows) {
-    if (rows > 0) __builtin_prefetch((const void*)last), last += step;
-    if (rows > 1) __builtin_prefetch((const void*)first), first += step;
+  template <int Outputs> INLINE void fetch(int rows) {
+    for (int i = 0; i < Outputs; i += 8) {
+      if (rows > 0) __builtin_prefetch((const void*)last), last += step;
+      if (rows > 1) __builtin_prefetch((const void*)first), first += step;
+    }
   }
 };
 
@@ -119,7 +121,7 @@ template <class R> class Across {
     Vec<R, Lanes> total{};
     auto write = [&](int64_t i) INLINE_LAMBDA {
       auto sums = group(i);
-      upcoming.fetch(Fetched), store_raw(to + i, sums), total += sums;
+      upcoming.fetch<Lanes>(Fetched), store_raw(to + i, sums), total += sums;
     };
     int64_t last = size_ - Lanes;
     for (int64_t i = 0; i < last; i += Lanes) write(i);
