@@ -35,7 +35,7 @@ template <class T> struct Planes {
         int64_t at = min(next, count - 8);
         // Sixteen short runs a plane apart are more than the hardware's prefetcher follows.
         if (next % 16 == 0)
-          for (const T* row : rows) __builtin_prefetch((const void*)(uintptr_t(row + at) + 256));
+          for (const T* row : rows) __builtin_prefetch((const void*)(uintptr_t(row + at) + 512));
         transpose([&](int i, int j) INLINE_LAMBDA { return load<4>(rows[i] + at + j); },
                   [&](int j, auto column) INLINE_LAMBDA { put.template operator()<8>(at + j, lane, column); });
       }
