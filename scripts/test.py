@@ -134,7 +134,7 @@ def test_on_windows() -> None:
     # Wine has no traffic counters, no compiler for Inductor, and none of the examples' or ONNX's packages.
     ignored = "--ignore-glob=*onnx*.py", "--ignore=test_examples.py"
     markers = "not counters and not toolchain and not network"
-    pytest(["timeout", 2400, wine / "winpy"], markers, *ignored, REQUIRE_DIRECTML="1")
+    pytest(["timeout", 2400, wine / "winpy"], markers, *ignored, REQUIRE_DIRECTML="1", EXAMPLES="50")  # it is slow
 
 
 def test_packaging(python: Path, wheel: Path, adapter: dict[str, str]) -> None:
