@@ -135,7 +135,8 @@ def test_module(device, learnable):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planes", "channels_last"])
 @pytest.mark.slow
-def test_an_output_larger_than_the_cache(dtype, layout):
+def test_an_output_larger_than_the_cache(deterministic, dtype, layout):
+    """torch then fills new tensors, so their pages are mapped, as recycled ones are."""
     x, bias = (torch.rand(11, 3, 499, 521) * 255).to(dtype, memory_format=layout), torch.tensor([1.0, 2, 3])
     found = dml.value_scale_2d(x, 0.5, bias)
     assert found.nbytes > 32 << 20

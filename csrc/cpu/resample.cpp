@@ -255,7 +255,7 @@ template <class T> int64_t resample(const Call& call, const Rows& rows) {
   using R = Real<T>;
   typename Resampler<T>::Sizes sizes(rows);
   int64_t row_size = rows.across.outputs * rows.depth, size = rows.outputs * row_size;
-  bool streamed = size * int64_t(sizeof(T)) >= kLargerThanCache && rows.tiles == 1 && row_size <= kStreamStage;
+  bool streamed = rows.tiles == 1 && row_size <= kStreamStage && is_large_and_recycled(call.output, size * sizeof(T));
   Threads threads = call.threads.for_work(max(size, rows.reads * rows.staged * rows.depth / 8));
   Scratch<R> values;
   Scratch<int32_t> indices;

@@ -23,7 +23,7 @@ template <class In, class Out> int64_t scale_values(const Call& call) {
   auto* output = (Out*)call.output;
   int64_t period = call.channels * call.inner, total = call.outer * period;
   prefer_huge_pages(output, total * sizeof(Out));
-  bool streamed = total * int64_t(sizeof(Out)) >= kLargerThanCache;
+  bool streamed = is_large_and_recycled(output, total * sizeof(Out));
 
   // Where the channel changes too often to broadcast, its values are written out as a pattern.
   bool patterned = call.inner < 64;

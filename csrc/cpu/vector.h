@@ -170,8 +170,6 @@ INLINE bool has_nan(auto values) {
   return any;
 }
 
-constexpr int64_t kLargerThanCache = 32 << 20;  // bytes of output, which its consumer must read from memory anyway
-
 // A copy that bypasses the cache, for outputs too large to stay in it. Follow with finish_streaming().
 INLINE void stream_copy(void* to, const void* from, int64_t bytes) {
   int64_t done = 0;
