@@ -93,7 +93,6 @@ FAULTS = {
     "a large integer and a number": (lambda i: (i + 1, i * 3, 1 - i, -i), REPEATS + 2**25),
     "an integer compared with a fraction": (lambda u: (u >= 0.5, u == 0.5, u < 1.5), REPEATS.byte()),
     "a broadcast operand of another dtype": (lambda x, i: (x > i[0], x.maximum(i[0])), X, REPEATS),
-    "an out= through the CPU": (lambda x: (torch.eye(3, device=x.device), x.median(1), x.kthvalue(2)), X),
     "avg_pool2d, ceil_mode": (with_gradient(lambda x: F.avg_pool2d(x[None, None], 2, ceil_mode=True)), X),
     "batch_norm, one channel": (
         with_gradient(lambda w, x: F.batch_norm(x.view(3, 1, 2, 2), None, None, w, w, training=True)),
@@ -337,9 +336,18 @@ def test_flip(patched):
     assert_as_on_cpu(patched, lambda x: (x.flip(-1), x.flip(0, -1), x.flip(()), x[:0].flip(-1), x[1, 1].flip(0)), X)
 
 
+@pytest.mark.filterwarnings("ignore:.*not currently supported on the DML backend")
+def test_an_out_that_comes_back_from_the_cpu(patched):
+    assert_as_on_cpu(patched, lambda x: (torch.eye(3, device=x.device), x.median(1), x.kthvalue(2)), X)
+
+
 @pytest.mark.parametrize(
     "fault",
-    ["x.flip(-1)", "torch.nn.functional.layer_norm(x, (2,), x.requires_grad_()[0], x[1].detach()).sum().backward()"],
+    [
+        "x.flip(-1)",
+        "torch.nn.functional.layer_norm(x, (2,), x.requires_grad_()[0], x[1].detach()).sum().backward()",
+        "assert torch.eye(2, device=x.device).numel()",  # on Windows it crashes first
+    ],
 )
 @pytest.mark.slow
 def test_a_fatal_fault_is_there_without_the_patch(directml, fault):

@@ -55,7 +55,7 @@ def _are_alike(target: Tensor, source: Tensor) -> bool:
 
 
 def _copy_and_resize(source: Tensor, target: Tensor) -> Tensor:
-    """It brings back the `out=` of an operator that went through the CPU. torch-directml's leaves an empty one so."""
+    """It brings back the `out=` of an operator that went through the CPU. torch-directml's does not resize it."""
     return write(target, source.to(target.dtype))
 
 
