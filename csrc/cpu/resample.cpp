@@ -9,7 +9,6 @@ namespace {
 constexpr int kAxes = 5;
 constexpr int64_t kTileElements = 4096;   // of a row, so that a few of them fit the L1 cache
 constexpr int64_t kMostStaged = 1 << 19;  // elements that a tile may read, and taps that it may have
-constexpr int64_t kStreamStage = 4096;    // elements of whole rows, since a part of a cache line cannot stream
 constexpr int64_t kBatch = 64;            // rows summed at once
 
 struct Call {
@@ -119,23 +118,11 @@ template <class T> class Resampler {
         planes_(planes),
         across_(rows.across, rows.depth, indices, slots_ + sizes.slots) {}
 
-  // Writes a band of whole rows past the cache, a few at a time, by way of `stage`.
-  void stream(Range band, T* stage) {
-    int64_t row_size = rows_.across.outputs * rows_.depth, step = kStreamStage / row_size;
-    for (int64_t row = band.begin; row < band.end; row += step) {
-      Range part{row, min(row + step, band.end)};
-      run(part, 0, stage);
-      stream_copy((T*)call_.output + row * row_size, stage, part.size() * row_size * sizeof(T));
-    }
-    finish_streaming();
-  }
-
-  // `to` is the start of the band's first row.
-  void run(Range band, int64_t tile, T* to) {
+  void run(Range band, int64_t tile) {
     const Table down = rows_.axes[Rows::kDown];
     if (tile != tile_) start_tile(tile);
     int64_t row_size = rows_.across.outputs * rows_.depth, stride = rows_.strides[Rows::kDown];
-    to += rows_.pixels_of(tile).begin * rows_.depth;
+    T* to = (T*)call_.output + band.begin * row_size + rows_.pixels_of(tile).begin * rows_.depth;
     for (int64_t row = band.begin; row < band.end;) {
       const Term<R>* last_plane = rows_.list_planes<R>(Rows::kDown - 1, row / down.outputs, {0, 1}, planes_);
       bool one_plane = last_plane == planes_ + 1 && planes_->weight == 1;
@@ -254,8 +241,7 @@ template <class T> class Resampler {
 template <class T> int64_t resample(const Call& call, const Rows& rows) {
   using R = Real<T>;
   typename Resampler<T>::Sizes sizes(rows);
-  int64_t row_size = rows.across.outputs * rows.depth, size = rows.outputs * row_size;
-  bool streamed = rows.tiles == 1 && row_size <= kStreamStage && is_large_and_recycled(call.output, size * sizeof(T));
+  int64_t size = rows.outputs * rows.across.outputs * rows.depth;
   Threads threads = call.threads.for_work(max(size, rows.reads * rows.staged * rows.depth / 8));
   Scratch<R> values;
   Scratch<int32_t> indices;
@@ -273,10 +259,8 @@ template <class T> int64_t resample(const Call& call, const Rows& rows) {
   int64_t shares = min(threads.count, rows.outputs), each = shares > 1 ? min<int64_t>(rows.outputs / shares, 8) : 1;
   threads.each(shares * rows.tiles * each, [&](int64_t job, int64_t thread) {
     int64_t band = job / (rows.tiles * each) * each + job % each, bands = shares * each;
-    Range range{rows.outputs * band / bands, rows.outputs * (band + 1) / bands};
-    T stage[kStreamStage];
-    if (streamed) resamplers.of(thread)->stream(range, stage);
-    else resamplers.of(thread)->run(range, job / each % rows.tiles, (T*)call.output + range.begin * row_size);
+    resamplers.of(thread)->run({rows.outputs * band / bands, rows.outputs * (band + 1) / bands},
+                               job / each % rows.tiles);
   });
   return kOk;
 }

@@ -33,16 +33,6 @@ inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] in
 #endif
 }
 
-// Whether an output that is written in order had better bypass the cache: it would not stay there, and its pages are
-// recycled. A fresh page is in the cache already, because the system has just cleared it.
-inline bool is_large_and_recycled([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
-  unsigned char mapped = 0;
-#ifdef __linux__
-  if (bytes >= 32 << 20) mincore((void*)((uintptr_t(memory) + bytes / 2) & -kHugePage), 1, &mapped);
-#endif
-  return mapped & 1;
-}
-
 // An uninitialised array, aligned for any vector.
 template <class T> class Array {
  public:

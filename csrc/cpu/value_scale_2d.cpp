@@ -15,7 +15,6 @@ struct Call {
 };
 
 constexpr int64_t kJobElements = 16384;
-constexpr int64_t kStreamStage = 256;  // elements: so few that reads and writes overlap
 
 template <class In, class Out> int64_t scale_values(const Call& call) {
   using R = Real<In>;
@@ -23,7 +22,6 @@ template <class In, class Out> int64_t scale_values(const Call& call) {
   auto* output = (Out*)call.output;
   int64_t period = call.channels * call.inner, total = call.outer * period;
   prefer_huge_pages(output, total * sizeof(Out));
-  bool streamed = is_large_and_recycled(output, total * sizeof(Out));
 
   // Where the channel changes too often to broadcast, its values are written out as a pattern.
   bool patterned = call.inner < 64;
@@ -39,12 +37,10 @@ template <class In, class Out> int64_t scale_values(const Call& call) {
   auto apply = [inverse = call.inverse](auto value, auto scale, auto bias)
                    INLINE_LAMBDA { return inverse ? (value - bias) / scale : value * scale + bias; };
   call.threads.for_work(total / 4).each(ceil_div(total, kJobElements), [&](int64_t job, int64_t) {
-    alignas(64) Out stage[kStreamStage];
     for (int64_t at = job * kJobElements, end = min(at + kJobElements, total), count; at < end; at += count) {
       count = min(run - at % run, end - at);
-      if (streamed) count = min(count, kStreamStage - at % kStreamStage);
       const In* from = input + at;
-      Out* to = streamed ? stage : output + at;
+      Out* to = output + at;
       if (patterned) {
         const R *scale = scales + at % run, *bias = biases + at % run;
         for_vectors(to, count, [=]<int N>(int64_t i) INLINE_LAMBDA {
@@ -56,9 +52,7 @@ template <class In, class Out> int64_t scale_values(const Call& call) {
         for_vectors(to, count,
                     [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, apply(load<N>(from + i), scale, bias)); });
       }
-      if (streamed) stream_copy(output + at, stage, count * sizeof(Out));
     }
-    if (streamed) finish_streaming();
   });
   return kOk;
 }
