@@ -346,7 +346,9 @@ def test_an_out_that_comes_back_from_the_cpu(patched):
     [
         "x.flip(-1)",
         "torch.nn.functional.layer_norm(x, (2,), x.requires_grad_()[0], x[1].detach()).sum().backward()",
-        "assert torch.eye(2, device=x.device).numel()",  # on Windows it crashes first
+        "assert torch.eye(2, device=x.device).numel()",  # on Windows these three crash first
+        "assert x.median(1).values.numel()",
+        "assert x.kthvalue(2).values.numel()",
     ],
 )
 @pytest.mark.slow
