@@ -382,3 +382,13 @@ def test_interpolate_refuses_what_torch_refuses(rank, mode):
                 dml.interpolate(x, 2, mode=mode, **options)
         else:
             torch.testing.assert_close(dml.interpolate(x, 2, mode=mode, **options), expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planes", "channels_last"])
+@pytest.mark.slow
+def test_an_output_larger_than_the_cache(dtype, layout):
+    x = torch.rand(23, 3, 31, 37).to(dtype, memory_format=layout)
+    found = dml.interpolate(x, (499, 521), mode="bilinear")
+    assert found.nbytes > 32 << 20
+    assert_equal(found, torch.cat([dml.interpolate(image, (499, 521), mode="bilinear") for image in x.split(1)]))

@@ -130,3 +130,13 @@ def test_module(device, learnable):
     assert {name: value.tolist() for name, value in module.state_dict().items()} == {"scale": [2], "bias": [1, 2, 3]}
     assert len(list(module.parameters())) == 2 * learnable
     assert module.to(device)(torch.ones(3, 1, 1).to(device)).flatten().tolist() == [3, 4, 5]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planes", "channels_last"])
+@pytest.mark.slow
+def test_an_output_larger_than_the_cache(dtype, layout):
+    x, bias = (torch.rand(11, 3, 499, 521) * 255).to(dtype, memory_format=layout), torch.tensor([1.0, 2, 3])
+    found = dml.value_scale_2d(x, 0.5, bias)
+    assert found.nbytes > 32 << 20
+    assert torch.equal(found, x * 0.5 + bias.view(3, 1, 1))
