@@ -108,7 +108,7 @@ def pytest(python: list[object], markers: str, *options: str, **variables: str) 
         variables |= {"PYTHONPATH": str(ROOT), "EXAMPLES": os.environ.get("EXAMPLES", "30")}
     options = "-q", "-p", "no:cacheprovider", "--durations", "5" if args.quick else "15", "-m", markers, *options
     # In tests/, so that Python imports the installed package. Idle threads sleep, to leave cores to the other lane.
-    check(*python, "-m", "pytest", *options, cwd=TESTS, OMP_WAIT_POLICY="passive", YOLO_OFFLINE="1", **variables)
+    check(*python, "-m", "pytest", *options, cwd=TESTS, OMP_WAIT_POLICY="passive", YOLO_OFFLINE="true", **variables)
 
 
 def find_adapter(python: Path) -> dict[str, str] | str:

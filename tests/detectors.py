@@ -1,6 +1,7 @@
 """Stock detectors with seeded, untrained weights, and how far a device's answers are from the CPU's."""
 
 import copy
+import os
 from unittest import mock
 
 import torch
@@ -9,6 +10,7 @@ from torchvision.models import detection
 from torchvision.models.detection import faster_rcnn, keypoint_rcnn, mask_rcnn
 from torchvision.ops import box_convert
 
+os.environ["YOLO_OFFLINE"] = "true"  # or importing Ultralytics reaches for the network; it ignores "1"
 SIZES = (80, 100), (70, 60)
 PADDED = 96, 128
 _randperm = torch.randperm
