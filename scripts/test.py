@@ -132,7 +132,7 @@ def test_on_windows() -> None:
     pip = sys.executable, "-m", "pip", "install", "-qq", "--no-deps", "--upgrade", "--platform", "win_amd64"
     run(*pip, "--target", wine / "python/Lib/site-packages", build_wheel("win_amd64", WHEELS))
     # Wine has no traffic counters, no compiler for Inductor, and none of the examples' or ONNX's packages.
-    ignored = "--ignore-glob=*onnx*.py", "--ignore=test_examples.py"
+    ignored = "--ignore-glob=*onnx*.py", "--ignore=tools/test_examples.py"
     markers = "not counters and not toolchain and not network"
     pytest(["timeout", 2400, wine / "winpy"], markers, *ignored, REQUIRE_DIRECTML="1", EXAMPLES="50")  # it is slow
 

@@ -11,5 +11,5 @@ def library_path(name: str) -> str:
 
 
 def structure(name: str, /, **fields: Any) -> Any:
-    """The C struct of this name, which tests/test_declarations.py holds it against. A misspelt field raises."""
+    """The C struct of this name, which test_declarations.py holds it against. A misspelt field raises."""
     return type(name, (ctypes.Structure,), {"_fields_": list(fields.items()), "__slots__": ()})

@@ -27,7 +27,7 @@ def test_sixteen_lanes(tmp_path):
     sources = [ROOT / "csrc/cpu/resample.cpp", "-Wl,--no-as-needed", other_kernels]
     subprocess.run(["g++", *flags.split(), *sources, "-o", library], check=True)
     tests = (
-        ROOT / "tests/test_resample.py",
+        ROOT / "tests/ops/test_resample.py",
         "-m",
         "not directml and not slow",
         "-k",

@@ -61,7 +61,7 @@ def check_every_sample(device):
 @pytest.mark.slow
 def test_kernels_honour_offsets_and_leave_their_neighbours_alone(tiled):
     """In a new process, whose arena has no other holes."""
-    code = "import torch_directml, test_tiles; test_tiles.check_every_sample(torch_directml.device())"
+    code = "import torch_directml, directml.test_tiles as tiles; tiles.check_every_sample(torch_directml.device())"
     done = run_python(code=code, cwd=ROOT / "tests")
     assert done.returncode == 0, done.stdout + done.stderr
 
@@ -86,12 +86,12 @@ def test_freed_memory_and_objects_are_used_again(tiled):
 def test_a_short_run_without_tiles(tiled):
     variables = os.environ | {"SOFTGPU_NO_TILES": "1", "EXAMPLES": "10"}
     code = """
-        import sys, pytest, torch, torch_directml, test_tiles
+        import sys, pytest, torch, torch_directml, directml.test_tiles as test_tiles
         tensors = [torch.ones(9).to(torch_directml.device()) for _ in range(4)]
         assert [test_tiles.offset_of(each) for each in tensors] == [0] * 4
         sys.exit(pytest.main(sys.argv[1:]))
     """
-    files = "test_directml.py", "test_value_scale_2d.py", "test_roi_pool.py", "test_patch.py"
+    files = "directml/test_directml.py", "ops/test_value_scale_2d.py", "ops/test_roi_pool.py", "patch/test_patch.py"
     options = "-qx", "-p", "no:cacheprovider", "-m", "directml and not slow"
     done = run_python(*options, *files, code=code, cwd=ROOT / "tests", env=variables)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
