@@ -54,17 +54,17 @@ using Binding = DML_BINDING_DESC;
 using TableDesc = DML_BINDING_TABLE_DESC;
 
 template <class Result = void, class... Args> Result call(void* object, auto slot, Args... args) {
-  return ((Result(*)(void*, Args...))(*(void***)object)[int(slot)])(object, args...);
+  return ((Result (*)(void*, Args...))(*(void***)object)[int(slot)])(object, args...);
 }
 
 constexpr uint32_t kBuffers = 8, kConstants = 48;
 constexpr int32_t kNoInterface = 0x80004002, kNotRecorded = 0x80004005, kOutOfMemory = 0x8007000e;
 constexpr int32_t kBadStep = 0x80070057;  // E_INVALIDARG
 
-// A shader if it has a pipeline. Otherwise a DirectML dispatchable, whose tensors are its inputs,
-// its outputs and its temporary, in this order. A null impl is a tensor left out.
+// A shader if it has a pipeline, and then all its buffers count as inputs. Otherwise a DirectML dispatchable, whose
+// tensors are its inputs, its outputs and its temporary, in this order. A null impl is a tensor left out.
 struct Step {
-  void* pipeline;
+  void *pipeline, *root_signature;
   const uint32_t* constants;  // kConstants of them
   void* dispatchable;
   uint32_t groups_x, groups_y, inputs, outputs;
@@ -72,9 +72,9 @@ struct Step {
   uint64_t bytes[kBuffers];
 };
 
-// What stays the same from ride to ride, and what the last one saw.
+// What stays the same from call to call, and what the last one saw.
 struct Carrier {
-  void *device, *recorder, *binding_table, *root_signature;
+  void *device, *recorder, *binding_table;
   void **create_table_entry, **bind_inputs_entry, **record_dispatch_entry;   // in DirectML's vtables
   int32_t impl_offset, core_offset, refresh_slot, buffer_slot, attach_slot;  // see bridge.py
   TableDesc table;
@@ -82,13 +82,13 @@ struct Carrier {
   int32_t recordings, result;
 };
 
-struct Ride {
+struct Recording {
   Carrier& carrier;
   const Step* steps;
   int64_t count;
   Buffer (*buffers)[kBuffers];  // of each step
 };
-thread_local Ride* ride;  // null on other threads, whose calls pass through
+thread_local Recording* recording;  // null on other threads, whose calls pass through
 
 int32_t (*create_table)(void*, const TableDesc*, const Guid*, void**);
 void (*bind_inputs)(void*, uint32_t, const Binding*);
@@ -107,24 +107,24 @@ Buffer buffer_of(const Carrier& carrier, char* impl) {
   return buffer;
 }
 
-// A COM object that owns all that a ride gave the GPU. torch-directml keeps the carrier's output until the GPU
+// A COM object that owns all that a recording gave the GPU. torch-directml keeps the carrier's output until the GPU
 // is done, and that keeps this. Otherwise a buffer or an operator could be destroyed with work still queued on it.
-struct Luggage {
+struct Holdings {
   void* const* vtable;
   uint32_t references, count;
   void** objects;
 
-  static Luggage* make(int64_t steps) {
+  static Holdings* make(int64_t steps) {
     static void* const methods[] = {(void*)query_interface, (void*)add_ref, (void*)release};
-    auto* self = (Luggage*)malloc(sizeof(Luggage) + (1 + steps * (1 + kBuffers)) * sizeof(void*));
+    auto* self = (Holdings*)malloc(sizeof(Holdings) + steps * (2 + kBuffers) * sizeof(void*));
     if (self) *self = {methods, 1, 0, (void**)(self + 1)};
     return self;
   }
   void hold(void* object) { call<uint32_t>(objects[count++] = object, IUnknown::AddRef); }
 
-  static int32_t query_interface(Luggage*, const Guid*, void** out) { return *out = nullptr, kNoInterface; }
-  static uint32_t add_ref(Luggage* self) { return __atomic_add_fetch(&self->references, 1, __ATOMIC_RELAXED); }
-  static uint32_t release(Luggage* self) {
+  static int32_t query_interface(Holdings*, const Guid*, void** out) { return *out = nullptr, kNoInterface; }
+  static uint32_t add_ref(Holdings* self) { return __atomic_add_fetch(&self->references, 1, __ATOMIC_RELAXED); }
+  static uint32_t release(Holdings* self) {
     if (uint32_t left = __atomic_sub_fetch(&self->references, 1, __ATOMIC_ACQ_REL)) return left;
     while (self->count) call<uint32_t>(self->objects[--self->count], IUnknown::Release);
     free(self);
@@ -132,18 +132,19 @@ struct Luggage {
   }
 };
 
-// Finds the steps' buffers, and puts all that they use in the luggage.
-bool pack(Ride& ride, Luggage& luggage) {
-  luggage.hold(ride.carrier.root_signature);
-  for (int i = 0, operators = 0; i < ride.count; ++i) {
-    const Step& step = ride.steps[i];
+// Finds the steps' buffers, and puts all that they use in `held`.
+bool pack(Recording& recording, Holdings& held) {
+  for (int i = 0, operators = 0; i < recording.count; ++i) {
+    const Step& step = recording.steps[i];
     if (!step.pipeline && (operators++ || uint64_t(step.inputs) + step.outputs >= kBuffers)) return false;
-    luggage.hold(step.pipeline ? step.pipeline : step.dispatchable);
+    if (step.inputs > kBuffers) return false;
+    if (step.pipeline) held.hold(step.root_signature);
+    held.hold(step.pipeline ? step.pipeline : step.dispatchable);
     for (uint32_t t = 0; t < kBuffers; ++t) {
       if (!step.impls[t]) continue;
-      Buffer& buffer = ride.buffers[i][t] = buffer_of(ride.carrier, step.impls[t]);
+      Buffer& buffer = recording.buffers[i][t] = buffer_of(recording.carrier, step.impls[t]);
       if (!buffer.Buffer || buffer.SizeInBytes < (step.bytes[t] + 3) / 4 * 4) return false;
-      luggage.hold(core_of(ride.carrier, step.impls[t]));
+      held.hold(core_of(recording.carrier, step.impls[t]));
     }
   }
   return true;
@@ -154,13 +155,13 @@ uint64_t address_of(const Buffer& buffer) {
 }
 
 void record_shader(const Carrier& carrier, const Step& step, const Buffer* buffers, void* list) {
-  call(list, List::SetComputeRootSignature, carrier.root_signature);
+  call(list, List::SetComputeRootSignature, step.root_signature);
   call(list, List::SetPipelineState, step.pipeline);
   // A driver may read a root parameter that the shader does not, so every one is set.
-  uint64_t spare = address_of(carrier.first_input);
-  for (uint32_t i = 0; i < kBuffers; ++i)
-    call(list, List::SetComputeRootUnorderedAccessView, i, buffers[i].Buffer ? address_of(buffers[i]) : spare);
-  call(list, List::SetComputeRoot32BitConstants, kBuffers, kConstants, step.constants, 0u);
+  for (uint32_t i = 0; i < step.inputs; ++i)
+    call(list, List::SetComputeRootUnorderedAccessView, i,
+         address_of(buffers[i].Buffer ? buffers[i] : carrier.first_input));
+  call(list, List::SetComputeRoot32BitConstants, step.inputs, kConstants, step.constants, 0u);
   call(list, List::Dispatch, step.groups_x, step.groups_y, 1u);
 }
 
@@ -190,26 +191,26 @@ bool is_compiled_operator(void* dispatchable) {
 }
 
 int32_t on_create_table(void* device, const TableDesc* desc, const Guid* iid, void** table) {
-  if (ride) ride->carrier.table = desc && is_compiled_operator(desc->Dispatchable) ? *desc : TableDesc{};
+  if (recording) recording->carrier.table = desc && is_compiled_operator(desc->Dispatchable) ? *desc : TableDesc{};
   return create_table(device, desc, iid, table);
 }
 
 void on_bind_inputs(void* table, uint32_t count, const Binding* bindings) {
-  if (!ride || !ride->carrier.table.Dispatchable) return bind_inputs(table, count, bindings);
-  if (count && bindings->Type == DML_BINDING_TYPE_BUFFER) ride->carrier.first_input = *bindings->Desc;
+  if (!recording || !recording->carrier.table.Dispatchable) return bind_inputs(table, count, bindings);
+  if (count && bindings->Type == DML_BINDING_TYPE_BUFFER) recording->carrier.first_input = *bindings->Desc;
 }
 
 void on_record_dispatch(void* recorder, void* list, void* dispatchable, void* table) {
-  if (!ride || dispatchable != ride->carrier.table.Dispatchable)
+  if (!recording || dispatchable != recording->carrier.table.Dispatchable)
     return record_dispatch(recorder, list, dispatchable, table);
-  Carrier& carrier = ride->carrier;
+  Carrier& carrier = recording->carrier;
   if (carrier.recordings++) return;
   carrier.result = 0;
-  for (int64_t i = 0; i < ride->count && carrier.result >= 0; ++i) {
+  for (int64_t i = 0; i < recording->count && carrier.result >= 0; ++i) {
     D3D12_RESOURCE_BARRIER barrier{D3D12_RESOURCE_BARRIER_TYPE_UAV, 0, {}};
     if (i) call(list, List::ResourceBarrier, 1u, &barrier);
-    if (ride->steps[i].pipeline) record_shader(carrier, ride->steps[i], ride->buffers[i], list);
-    else carrier.result = record_operator(carrier, ride->steps[i], ride->buffers[i], list);
+    if (recording->steps[i].pipeline) record_shader(carrier, recording->steps[i], recording->buffers[i], list);
+    else carrier.result = record_operator(carrier, recording->steps[i], recording->buffers[i], list);
   }
 }
 
@@ -228,26 +229,26 @@ template <class Method> struct Diversion {
 
 EXPORT void dml_buffer_of(const Carrier* carrier, char* impl, Buffer* buffer) { *buffer = buffer_of(*carrier, impl); }
 
-// Returns call_object(operation), a Python call that runs the carrier and gives its output. One ride at a time.
-EXPORT char* dml_ride(Carrier* carrier, const Step* steps, int count, char* (*call_object)(void*), void* operation) {
+// Returns call_object(operation), a Python call that runs the carrier and gives its output. One call at a time.
+EXPORT char* dml_record(Carrier* carrier, char* (*call_object)(void*), void* operation, const Step* steps, int count) {
   // Before the diversion, because refreshing a view may dispatch a copy.
-  Ride current{*carrier, steps, count, (Buffer(*)[kBuffers])calloc(count + 1, sizeof(Buffer[kBuffers]))};
-  Luggage* luggage = Luggage::make(count);
-  int32_t refusal = !luggage || !current.buffers ? kOutOfMemory : pack(current, *luggage) ? 0 : kBadStep;
+  Recording current{*carrier, steps, count, (Buffer(*)[kBuffers])calloc(count + 1, sizeof(Buffer[kBuffers]))};
+  Holdings* held = Holdings::make(count);
+  int32_t refusal = !held || !current.buffers ? kOutOfMemory : pack(current, *held) ? 0 : kBadStep;
   if (refusal) current.count = 0;
 
   Diversion tables(carrier->create_table_entry, create_table, on_create_table);
   Diversion inputs(carrier->bind_inputs_entry, bind_inputs, on_bind_inputs);
   Diversion dispatches(carrier->record_dispatch_entry, record_dispatch, on_record_dispatch);
   carrier->table = {}, carrier->recordings = 0, carrier->result = kNotRecorded;
-  ride = &current;
+  recording = &current;
   char* output = call_object(operation);
-  ride = nullptr;
+  recording = nullptr;
   free(current.buffers);
   if (refusal) carrier->result = refusal;
-  if (!luggage || (carrier->recordings && !output)) return output;  // with nothing to keep it, it must stay for ever
+  if (!held || (carrier->recordings && !output)) return output;  // with nothing to keep it, it must stay for ever
   if (carrier->recordings)
-    call(core_of(*carrier, *(char**)(output + carrier->impl_offset)), carrier->attach_slot, luggage);
-  Luggage::release(luggage);
+    call(core_of(*carrier, *(char**)(output + carrier->impl_offset)), carrier->attach_slot, held);
+  Holdings::release(held);
   return output;
 }

@@ -98,6 +98,16 @@ def test_a_new_box_count_seldom_compiles(inputs, compiled, directml):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("name", CALLS)
+def test_a_repeated_call_only_binds_its_tensors(inputs, directml, monkeypatch, name, dtype):
+    CALLS[name](inputs[0].to(dtype), inputs[1])
+    monkeypatch.setattr(adapter, "step", lambda *_: pytest.fail("a step was made again"))
+    x, rois = detector_inputs()
+    x = x.to(dtype)
+    torch.testing.assert_close(CALLS[name](x.to(directml), rois.to(directml)).cpu(), CALLS[name](x, rois))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+@pytest.mark.parametrize("name", CALLS)
 def test_nothing_leaves_the_gpu(inputs, counters, name, dtype):
     x, rois = inputs[0].to(dtype), inputs[1]
     leaf, grad = x.detach().requires_grad_(), torch.ones_like(CALLS[name](x, rois))

@@ -65,8 +65,8 @@ def spoil_descriptor(monkeypatch, kernel, fault):
 def spoil_shader(monkeypatch, kernel, fault):
     pipeline, make_step = Device.pipeline, Adapter.shader
 
-    def refused(self, code):
-        return pipeline(self, code[:64] if code is shader.load(kernel).code else code)
+    def refused(self, code, buffers):
+        return pipeline(self, code[:64] if code is shader.load(kernel).code else code, buffers)
 
     def halved(self, name, threads, /, **fields):
         """The shader is told of half the work."""
@@ -101,6 +101,14 @@ def test_one_kernel_falls_back_alone(directml, new_adapter, monkeypatch, expecte
     working = {name for name, each in faults.items() if not each}
     # Another kernel stops only if its operator cannot do without this one.
     assert working >= {name for name in PROBES if name not in (kernel, *NEEDED_BY.get(kernel, ()))}
+
+
+def test_a_failed_probe_leaves_no_plan(directml, new_adapter, monkeypatch):
+    spoil_descriptor(monkeypatch, "VALUE_SCALE_2D", "wrong values")
+    x, args = torch.rand(2, 3, 5, 7), (0.3, [1.0, -2.0, 0.5])  # the probe's own call
+    with pytest.warns(RuntimeWarning, match="a shader stands in"):
+        dml.value_scale_2d(x[:1].to(directml), *args)
+    torch.testing.assert_close(dml.value_scale_2d(x.to(directml), *args).cpu(), dml.value_scale_2d(x, *args))
 
 
 def test_a_probe_leaves_the_users_state_alone(directml, new_adapter):

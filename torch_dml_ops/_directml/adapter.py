@@ -1,14 +1,16 @@
 """Runs descriptors and shaders on one adapter's tensors. It checks each on first use, and caches what it compiles."""
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from .._planning.cache import cache_by_bytes
 from . import probes, shader
-from .bridge import Carrier, Step, step
+from .bridge import Carrier, Operand, Packed, Plan, Step, step
 from .com import DirectMLError, Object
 from .device import Dispatchable
 from .fallback import Broken, warn_once
@@ -23,6 +25,10 @@ def words(tensor: Tensor) -> int:
     return (tensor.nbytes + 3) // 4
 
 
+def words_of(shape: Sequence[int], dtype: torch.dtype) -> int:
+    return (math.prod(shape) * dtype.itemsize + 3) // 4
+
+
 class Adapter:
     """Its steps take contiguous tensors."""
 
@@ -34,20 +40,30 @@ class Adapter:
         self._compiler = self._carrier.device
         self._pipelines: dict[str, Object] = {}
         self._operator = lru_cache(CACHED_OPERATORS)(self._compile)
+        self._plans = cache_by_bytes(self._make_plan, CACHED_OPERATORS)
+        self._probing = 0  # how many probes are running
 
     def __str__(self) -> str:
         return f"on the GPU, in torch-directml's command list ({self._carrier.descriptors} descriptors to lend)"
 
-    def run(self, *steps: Any) -> None:
+    def run(self, *steps: Packed) -> None:
         """Record the steps, at most one of them an operator: there is one set of descriptors to lend."""
-        self._carrier.ride(steps)
+        self._carrier.record(b"".join([each.step for each in steps]), len(steps))
 
-    def shader(self, name: str, threads: int, /, **fields: Tensor | float | None) -> Any:
+    def plan(self, steps_for: Callable[..., Sequence[Packed]], *args: Hashable) -> Plan:
+        """The steps that steps_for(adapter, *args) gives, made once for these arguments.
+
+        Where a step has the number i for a tensor, it gets the i-th tensor that the plan is called with.
+        """
+        # A probe must reach its kernel afresh, and must not leave a plan with a kernel that then fails.
+        return (self._make_plan if self._probing else self._plans)(steps_for, *args)
+
+    def shader(self, name: str, threads: int, /, **fields: Any) -> Packed:
         """A step. `fields` are the shader's buffers and constants, by their names; a buffer left unread may be None."""
         program = shader.load(name)
         if name not in self._pipelines and not self.faults.get(name):
             try:
-                self._pipelines[name] = self._compiler.pipeline(program.code)
+                self._pipelines[name] = self._compiler.pipeline(program.code, len(program.buffers))
             except DirectMLError as error:
                 self.faults[name] = f"the kernel {name} cannot be created: {error}"
         if fault := self._fault_of(name):
@@ -55,6 +71,8 @@ class Adapter:
         groups = -(-threads // _GROUP_SIZE)
         packed = Step(
             pipeline=self._pipelines[name].address,
+            root_signature=self._compiler.root_signature(len(program.buffers)).address,
+            inputs=len(program.buffers),
             groups_x=min(groups, _GROUPS_PER_ROW),
             groups_y=-(-groups // _GROUPS_PER_ROW),
             constants=program.layout.pack(*map(fields.__getitem__, program.constants)),
@@ -65,9 +83,9 @@ class Adapter:
         self,
         describe: Callable[..., Any],
         args: tuple[Any, ...],
-        inputs: Sequence[Tensor | None],
-        outputs: Sequence[Tensor | None],
-    ) -> Any:
+        inputs: Sequence[Operand],
+        outputs: Sequence[Operand],
+    ) -> Packed | None:
         """A step for the descriptor describe(*args), or None if a shader must stand in."""
         name, operator = self._operator(describe, args)
         if fault := self._fault_of(name) if operator else self.faults.get(name):
@@ -76,8 +94,11 @@ class Adapter:
             return None
         size = operator.temporary_bytes
         temporary = torch.empty((size + 3) // 4, dtype=torch.int32, device=self.device) if size else None
-        tensors = *inputs, *outputs, temporary
-        return step(tensors, Step(dispatchable=operator.object.address, inputs=len(inputs), outputs=len(outputs)))
+        fields = Step(dispatchable=operator.object.address, inputs=len(inputs), outputs=len(outputs))
+        return step((*inputs, *outputs, temporary), fields, operator)
+
+    def _make_plan(self, steps_for: Callable[..., Sequence[Packed]], *args: Hashable) -> Plan:
+        return Plan(self._carrier, steps_for(self, *args))
 
     def _compile(self, describe: Callable[..., Any], args: tuple[Any, ...]) -> tuple[str, Dispatchable | None]:
         if (descriptor := describe(*args)) is None:
@@ -110,8 +131,11 @@ class Adapter:
     def _probe(self, kernel: str) -> str:
         self._unreached.add(kernel)
         try:
+            self._probing += 1
             if not probes.passes(kernel, self):
                 return f"the kernel {kernel} gave wrong values in its check"
         except DirectMLError as error:
             return f"the kernel {kernel} failed its check: {error}"
+        finally:
+            self._probing -= 1
         return f"the kernel {kernel} cannot be checked" if kernel in self._unreached else ""

@@ -2,11 +2,12 @@
 
 import ctypes
 import sys
+from array import array
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int32, c_uint32, c_uint64, c_void_p, py_object
 from functools import cache, partial
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -46,6 +47,7 @@ def owns(tensor: Tensor) -> bool:
 Step = structure(
     "Step",
     pipeline=c_void_p,
+    root_signature=c_void_p,
     constants=c_char_p,
     dispatchable=c_void_p,
     **dict.fromkeys(("groups_x", "groups_y", "inputs", "outputs"), c_uint32),
@@ -54,7 +56,7 @@ Step = structure(
 )
 State = structure(
     "Carrier",
-    **dict.fromkeys(("device", "recorder", "binding_table", "root_signature"), c_void_p),
+    **dict.fromkeys(("device", "recorder", "binding_table"), c_void_p),
     **dict.fromkeys(("create_table_entry", "bind_inputs_entry", "record_dispatch_entry"), c_void_p),
     **dict.fromkeys(("impl_offset", "core_offset", "refresh_slot", "buffer_slot", "attach_slot"), c_int32),
     table=BindingTableDesc,
@@ -64,15 +66,48 @@ State = structure(
 )
 
 
-def step(tensors: Sequence[Any], packed: Any) -> tuple[Any, Sequence[Any]]:
-    """The `Step` on these tensors, any of which may be None, and the tensors, which must outlive its recording."""
-    if len(tensors) > BUFFERS:
-        raise ValueError(f"a step has room for {BUFFERS} tensors, not {len(tensors)}")
-    impls, sizes = packed.impls, packed.bytes
-    for i, tensor in enumerate(tensors):
-        if tensor is not None:
-            impls[i], sizes[i] = tensor._cdata, tensor.nbytes
-    return packed, tensors
+Operand = Tensor | int | None  # an int is a place among the tensors that a `Plan` is called with
+
+
+class Packed(NamedTuple):
+    step: Any
+    operands: Sequence[Operand]
+    owner: Any  # of the dispatchable; it and the tensors must outlive the recording
+
+
+def step(operands: Sequence[Operand], fields: Any, owner: Any = None) -> Packed:
+    """The `Step` with these fields, on these operands."""
+    if len(operands) > BUFFERS:
+        raise ValueError(f"a step has room for {BUFFERS} tensors, not {len(operands)}")
+    impls, sizes = fields.impls, fields.bytes
+    for i, operand in enumerate(operands):
+        if operand is not None and not isinstance(operand, int):
+            impls[i], sizes[i] = operand._cdata, operand.nbytes
+    return Packed(fields, operands, owner)
+
+
+class Plan:
+    """Steps that are packed once. Calling it records them, with the tensors in the places that they left open."""
+
+    def __init__(self, carrier: "Carrier", steps: Sequence[Packed]) -> None:
+        self._record, self.steps = carrier.record, steps
+        self._words = array("Q", b"".join([each.step for each in steps]))
+        self._open: list[tuple[int, int, int]] = []  # the words of an impl and of its size, and the tensor's place
+        self.nbytes = 0  # of the tensors that it keeps
+        for i, each in enumerate(steps):
+            for j, operand in enumerate(each.operands):
+                if isinstance(operand, int):
+                    word = i * ctypes.sizeof(Step) // 8 + j
+                    self._open.append((word + Step.impls.offset // 8, word + Step.bytes.offset // 8, operand))
+                elif operand is not None:
+                    self.nbytes += operand.nbytes
+
+    def __call__(self, *tensors: Tensor | None) -> None:
+        words = self._words[:]  # refreshing a view can run this plan again before it is recorded
+        for impl, size, place in self._open:
+            if (tensor := tensors[place]) is not None:
+                words[impl], words[size] = tensor._cdata, tensor.nbytes
+        self._record(words.tobytes(), len(self.steps))
 
 
 class Carrier:
@@ -85,8 +120,7 @@ class Carrier:
         operands = [torch.zeros(1, dtype=torch.float32, device="cpu").to(device) for _ in range(2)]
         self._operation = py_object(partial(torch.where, self._condition, *operands))
         native = ctypes.PyDLL(library_path("_directml/carrier-native"))
-        self._ride = native.dml_ride
-        self._ride.restype = py_object
+        native.dml_record.restype = py_object
 
         self._state = state = State(
             impl_offset=_IMPL_OFFSET,
@@ -95,6 +129,7 @@ class Carrier:
             buffer_slot=_GET_BUFFER,
             attach_slot=_ATTACH,
         )
+        self._record = partial(native.dml_record, byref(state), ctypes.pythonapi.PyObject_CallNoArgs)
         self._buffer_of = native.dml_buffer_of
         buffer = self.buffer_of(self._condition)
         if (
@@ -103,13 +138,13 @@ class Carrier:
         ):
             raise DirectMLError("torch-directml's tensors do not hold their buffers where we expect")
         self.device = Device(buffer.Buffer, sys.modules["torch_directml"].directml_dll)
-        state.device, state.root_signature = self.device.dml.address, self.device.root_signature.address
+        state.device = self.device.dml.address
         state.recorder, state.binding_table = self.device.recorder.address, self.device.binding_table.address
         for field, entry in self.device.binding_methods().items():
             setattr(state, field, entry)
             com.make_writable(entry)
 
-        self.ride([])
+        self.record(b"", 0)
         if (state.first_input.Buffer, state.first_input.Offset) != (buffer.Buffer, buffer.Offset):
             raise DirectMLError("torch-directml binds another buffer than the one that we found in its tensor")
         self.descriptors: int = state.table.SizeInDescriptors
@@ -118,10 +153,11 @@ class Carrier:
         self._buffer_of(byref(self._state), c_void_p(tensor._cdata), byref(buffer := BufferBinding()))
         return buffer
 
-    def ride(self, steps: Sequence[Any]) -> None:
-        """Record the steps, in order. The caller makes sure that only one thread rides at a time."""
-        state, packed = self._state, b"".join([each[0] for each in steps])
-        self._ride(byref(state), packed, len(steps), ctypes.pythonapi.PyObject_CallNoArgs, self._operation)
+    def record(self, steps: bytes, count: int) -> None:
+        """Record the `Step`s, in order. The caller makes sure that only one thread records at a time."""
+        self._record(self._operation, steps, count)
+        state = self._state
         if state.recordings != 1:
             raise DirectMLError(f"torch-directml recorded the carrier {state.recordings} times, not once")
-        com.check(state.result, "Recording in torch-directml's command list")
+        if state.result:
+            com.check(state.result, "Recording in torch-directml's command list")

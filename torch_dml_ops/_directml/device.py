@@ -2,12 +2,13 @@
 
 import ctypes
 from ctypes import addressof, byref, c_size_t, c_void_p, pointer
+from functools import cache
 from typing import Any, NamedTuple
 
 from . import com, d3d12, descriptors
 from .com import IIDS, Object
 
-# The root signature of every shader: all that Direct3D allows, at two words for a buffer.
+# The largest root signature: all that Direct3D allows, at two words for a buffer.
 BUFFERS, CONSTANTS = 8, 48
 
 
@@ -36,15 +37,16 @@ class Device:
         self.dml = Object("DMLCreateDevice", ctypes.CDLL(directml).DMLCreateDevice, self.d3d, 0, IIDS["IDMLDevice"])
         self.recorder = self.dml.create("IDMLCommandRecorder", "IDMLDevice::CreateCommandRecorder")
         self.binding_table = self.dml.create("IDMLBindingTable", "IDMLDevice::CreateBindingTable", None)
-        self.root_signature = self._root_signature()
+        # By the number of buffers. Each buffer must be set for every dispatch, even one that the shader lacks.
+        self.root_signature = cache(self._root_signature)
 
-    def _root_signature(self) -> Object:
-        parameters = (d3d12.RootParameter * (BUFFERS + 1))()
-        for register, parameter in enumerate(parameters[:BUFFERS]):
+    def _root_signature(self, buffers: int) -> Object:
+        parameters = (d3d12.RootParameter * (buffers + 1))()
+        for register, parameter in enumerate(parameters[:buffers]):
             parameter.ParameterType = d3d12.D3D12_ROOT_PARAMETER_TYPE_UAV
             parameter.Descriptor.ShaderRegister = register
-        parameters[BUFFERS].ParameterType = d3d12.D3D12_ROOT_PARAMETER_TYPE_32BIT_CONSTANTS
-        parameters[BUFFERS].Constants.Num32BitValues = CONSTANTS
+        parameters[buffers].ParameterType = d3d12.D3D12_ROOT_PARAMETER_TYPE_32BIT_CONSTANTS
+        parameters[buffers].Constants.Num32BitValues = CONSTANTS
         desc = pointer(d3d12.RootSignatureDesc(NumParameters=len(parameters), pParameters=parameters))
         serialize = ctypes.CDLL("d3d12.dll" if com.WINDOWS else "libd3d12.so").D3D12SerializeRootSignature
         version = d3d12.D3D_ROOT_SIGNATURE_VERSION_1
@@ -71,7 +73,7 @@ class Device:
         initializer = self.dml.create("IDMLOperatorInitializer", "IDMLDevice::CreateOperatorInitializer", 1, operators)
         return _dispatchable(compiled), _dispatchable(initializer)
 
-    def pipeline(self, code: bytes) -> Object:
+    def pipeline(self, code: bytes, buffers: int) -> Object:
         bytecode = d3d12.ShaderBytecode(pShaderBytecode=code, BytecodeLength=len(code))
-        desc = d3d12.ComputePipelineStateDesc(pRootSignature=self.root_signature.address, CS=bytecode)
+        desc = d3d12.ComputePipelineStateDesc(pRootSignature=self.root_signature(buffers).address, CS=bytecode)
         return self.d3d.create("ID3D12PipelineState", "ID3D12Device::CreateComputePipelineState", byref(desc))

@@ -15,10 +15,12 @@ from .._planning.filters import table_of, tables_of
 from .._planning.sampling import Axis, Rule, output_shape
 from .._planning.tables import Table
 from . import descriptors
-from .adapter import SHADER_DTYPES, Adapter, words
+from .adapter import SHADER_DTYPES, Adapter, words_of
+from .bridge import Packed
 from .probes import HALF_AND_SINGLE, Pair, noise, probes
 from .route import or_through, output_like
 
+_INPUT, _OUTPUT, _TABLES = range(3)  # the tensors of a plan
 _RANK = 4
 _LONGEST_AXIS = 2**20  # for the descriptors, which place samples in float32 even on a copied axis
 # Their positions round otherwise than the CPU's, which moves a weight by about 1e-7 times the length of the axis.
@@ -106,10 +108,13 @@ def _describe(dtype: torch.dtype, shape: tuple[int, ...], axes: tuple[Axis, ...]
     return descriptors.Resample1(InputTensor=source, OutputTensor=sampled, **fields, **placement(1))
 
 
+_Constants = frozenset[tuple[str, int]]
+
+
 class _Pass(NamedTuple):
     sizes: tuple[int, ...]  # of its output's last axes
     tables: Tensor
-    constants: dict[str, int]
+    constants: _Constants
 
 
 class _Passes(list[_Pass]):
@@ -128,7 +133,8 @@ def _pass(sizes: tuple[int, ...], tables: dict[int, Table], device: torch.device
         start = sum(map(len, parts)) if table else 0
         constants |= {f"inputs{i}": size, f"outputs{i}": new_sizes[i], f"table{i}": start}
         parts += [table.first, table.starts, table.weights.view(np.int32)] if table else []
-    return _Pass(tuple(new_sizes[-len(sizes) :]), torch.from_numpy(np.concatenate(parts)).to(device), constants)
+    uploaded = torch.from_numpy(np.concatenate(parts)).to(device)
+    return _Pass(tuple(new_sizes[-len(sizes) :]), uploaded, frozenset(constants.items()))
 
 
 @cache_by_bytes
@@ -144,22 +150,34 @@ def _passes(axes: tuple[Axis, ...], rule: Rule, adjoint: bool, device: torch.dev
     return passes
 
 
+def _shader_steps(
+    adapter: Adapter, count: int, input_dtype: torch.dtype, output_dtype: torch.dtype, constants: _Constants
+) -> list[Packed]:
+    step = adapter.shader(
+        "resample",
+        words_of([count], output_dtype),
+        input=_INPUT,
+        output=_OUTPUT,
+        tables=_TABLES,
+        count=count,
+        input_dtype=SHADER_DTYPES[input_dtype],
+        output_dtype=SHADER_DTYPES[output_dtype],
+        **dict(constants),
+    )
+    return [step]
+
+
+def _descriptor_steps(adapter: Adapter, *args: Any) -> list[Packed]:
+    step = adapter.operator(_describe, args, [_INPUT], [_OUTPUT])
+    return [step] if step else []
+
+
 def _by_shader(adapter: Adapter, input: Tensor, passes: _Passes, result: Tensor) -> None:
     for each in passes:
         last = each is passes[-1]
         output = result if last else output_like(input, (*input.shape[: -len(each.sizes)], *each.sizes), torch.float32)
-        step = adapter.shader(
-            "resample",
-            words(output),
-            input=input,
-            output=output,
-            tables=each.tables,
-            count=output.numel(),
-            input_dtype=SHADER_DTYPES[input.dtype],
-            output_dtype=SHADER_DTYPES[output.dtype],
-            **each.constants,
-        )
-        adapter.run(step)
+        plan = adapter.plan(_shader_steps, output.numel(), input.dtype, output.dtype, each.constants)
+        plan(input, output, each.tables)
         input = output
 
 
@@ -173,9 +191,9 @@ def resample(adapter: Adapter, input: Tensor, axes: tuple[Axis, ...], rule: Rule
     if (
         rule.mode in ("nearest", "linear")
         and dtype.is_floating_point
-        and (step := adapter.operator(_describe, (dtype, shape, axes, rule, adjoint), [input], [output]))
+        and (plan := adapter.plan(_descriptor_steps, dtype, shape, axes, rule, adjoint)).steps
     ):
-        adapter.run(step)
+        plan(input, output)
     else:
         _by_shader(adapter, input, _passes(axes, rule, adjoint, input.device), output)
     return output

@@ -7,33 +7,43 @@ import torch
 from torch import Tensor
 
 from .. import _cpu
-from .adapter import SHADER_DTYPES, Adapter
+from .adapter import Adapter
+from .bridge import Packed
 from .fallback import Unsupported
 from .probes import HALF_AND_SINGLE, Pair, noise, probes
 from .roi_pool import PROBED_SHAPE, geometry, probed_boxes
 from .route import MOST_READS, or_through, output_like
 from .sums import cleared, narrowed
 
+_INPUT, _ROIS, _OUTPUT = range(3)  # the tensors of a plan
 _GROUP = 8  # as in csrc/shaders/roi_align.hlsl
 _SAMPLES_PER_DISPATCH = 2**16  # by one thread of the ordered backward
 
 
-def _fields(shape: Sequence[int], pooled: Tensor, rois: Tensor, scale: float, ratio: int, aligned: bool) -> Any:
+def _constants(
+    shape: Sequence[int], dtype: torch.dtype, pooled: Sequence[int], scale: float, ratio: int, aligned: bool
+) -> dict[str, Any]:
     if not ratio and shape[2] * shape[3] > MOST_READS:
         raise Unsupported("sampling_ratio is adaptive, and a plane of the input has more than 2^22 cells")
-    sampling = {"rois": rois.to(pooled.device), "spatial_scale": scale, "ratio": ratio, "aligned": aligned, "zero": 0}
-    return geometry(shape, pooled) | sampling
+    return geometry(shape, pooled, dtype) | {"spatial_scale": scale, "ratio": ratio, "aligned": aligned, "zero": 0}
+
+
+def _steps(adapter: Adapter, shape: torch.Size, dtype: torch.dtype, pooled: Any, *sampling: Any) -> list[Packed]:
+    boxes, channels, height, width = pooled
+    threads = boxes * -(-channels // _GROUP) * height * width
+    fields = _constants(shape, dtype, pooled, *sampling) | {"input": _INPUT, "rois": _ROIS, "output": _OUTPUT}
+    return [adapter.shader("roi_align", threads, threads=threads, **fields)]
 
 
 def _averages(
-    adapter: Adapter, input: Tensor, rois: Tensor, scale: float, height: int, width: int, *sampling: Any
+    adapter: Adapter, input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool
 ) -> Tensor:
-    boxes, channels = len(rois), input.shape[1]
-    output = output_like(input, (boxes, channels, height, width), torch.float32)
-    if threads := boxes * -(-channels // _GROUP) * height * width:
-        features = input.contiguous() if input.numel() else None
-        fields = _fields(input.shape, output, rois, scale, *sampling) | {"dtype": SHADER_DTYPES[input.dtype]}
-        adapter.run(adapter.shader("roi_align", threads, threads=threads, input=features, output=output, **fields))
+    shape = input.shape
+    pooled = rois.shape[0], shape[1], height, width
+    output = output_like(input, pooled, torch.float32)
+    if 0 not in pooled:
+        plan = adapter.plan(_steps, shape, input.dtype, pooled, scale, ratio, aligned)
+        plan(None if 0 in shape else input.contiguous(), rois.to(adapter.device) if rois.is_cpu else rois, output)
     return output
 
 
@@ -48,7 +58,8 @@ def _sums(adapter: Adapter, grad: Tensor, rois: Tensor, scale: float, shape: Any
     sums = cleared(adapter, output_like(grad, shape, torch.float32))
     if not (sums.numel() and grad.numel()):
         return sums
-    fields = _fields(shape, grad, rois, scale, ratio, aligned) | {"input": grad.contiguous(), "output": sums}
+    fields = _constants(shape, grad.dtype, grad.shape, scale, ratio, aligned)
+    fields.update(input=grad.contiguous(), rois=rois.to(grad.device), output=sums)
     if not torch.are_deterministic_algorithms_enabled():
         adapter.run(
             adapter.shader("roi_align_backward", grad.numel(), threads=grad.numel(), first_bin=0, bin_count=1, **fields)

@@ -9,20 +9,22 @@ from torch import Tensor
 
 from .. import _cpu
 from . import descriptors
-from .adapter import SHADER_DTYPES, Adapter, words
+from .adapter import SHADER_DTYPES, Adapter, words, words_of
+from .bridge import Packed
 from .fallback import Unsupported
 from .probes import HALF_AND_SINGLE, Pair, noise, probes
 from .route import MOST_READS, or_through, output_like
 from .sums import cleared, narrowed
 
+_INPUT, _ROIS, _OUTPUT, _INDICES = range(4)  # the tensors of a plan
 _PLAN_WORDS, _BOX_PITCH = 6, 6  # as in csrc/shaders/roi_pool.hlsli
 _MOST_BOXES = 2**22
 _ADDS_PER_DISPATCH = 2**16  # by one thread of the ordered backward
 
 
-def geometry(features: Sequence[int], pooled: Tensor) -> dict[str, Any]:
+def geometry(features: Sequence[int], pooled: Sequence[int], dtype: torch.dtype) -> dict[str, Any]:
     """The constants that all shaders on boxes have."""
-    (images, channels, height, width), (boxes, _, pooled_height, pooled_width) = features, pooled.shape
+    (images, channels, height, width), (boxes, _, pooled_height, pooled_width) = features, pooled
     return {
         "images": images,
         "channels": channels,
@@ -31,7 +33,7 @@ def geometry(features: Sequence[int], pooled: Tensor) -> dict[str, Any]:
         "boxes": boxes,
         "pooled_height": pooled_height,
         "pooled_width": pooled_width,
-        "dtype": SHADER_DTYPES[pooled.dtype],
+        "dtype": SHADER_DTYPES[dtype],
     }
 
 
@@ -57,6 +59,38 @@ def _scratch(device: torch.device, boxes: int) -> tuple[Tensor, ...]:
     return tuple(torch.empty((boxes, width), dtype=torch.int32, device=device) for width in (_PLAN_WORDS, _BOX_PITCH))
 
 
+def _steps(
+    adapter: Adapter, shape: torch.Size, dtype: torch.dtype, pooled: tuple[int, ...], scale: float, with_indices: bool
+) -> list[Packed]:
+    boxes, _, height, width = pooled
+    box_plans, rounded = _scratch(adapter.device, 1 << boxes.bit_length())
+    pooling, described = None, _compiled_count(boxes)
+    if 0 not in shape and not with_indices:
+        pooling = adapter.operator(_describe, (dtype, shape, described, height, width), [_INPUT, rounded], [_OUTPUT])
+    sizes = geometry(shape, pooled, dtype)
+    planning = adapter.shader(
+        "roi_pool_plan",
+        boxes,
+        input=_ROIS,
+        output=box_plans,
+        rounded=rounded,
+        spatial_scale=scale,
+        described_boxes=described if pooling else 0,
+        **sizes,
+    )
+    finishing = adapter.shader(
+        "roi_pool",
+        words_of(pooled, dtype),
+        input=_INPUT,
+        output=_OUTPUT,
+        plan=box_plans,
+        indices=_INDICES,
+        with_indices=with_indices,
+        **sizes,
+    )
+    return [planning, pooling, finishing] if pooling else [planning, finishing]
+
+
 @or_through(_cpu.roi_pool)
 def roi_pool(
     adapter: Adapter, input: Tensor, rois: Tensor, scale: float, height: int, width: int, with_indices: bool
@@ -66,39 +100,13 @@ def roi_pool(
         raise Unsupported("a plane of the input has more than 2^22 cells")
     if boxes > _MOST_BOXES:
         raise Unsupported("there are more than 2^22 boxes")
-    output = output_like(input, (boxes, shape[1], height, width), dtype)
-    indices = output_like(input, output.shape, torch.int32) if with_indices else None
-    if not output.numel():
-        return output, indices
-
-    plan, rounded = _scratch(adapter.device, 1 << boxes.bit_length())
-    features = None if 0 in shape else input.contiguous()  # no bin of an empty map is read
-    rois = rois.to(adapter.device) if rois.is_cpu else rois
-    pooling, described = None, _compiled_count(boxes)
-    if features is not None and not with_indices:
-        pooling = adapter.operator(_describe, (dtype, shape, described, height, width), [features, rounded], [output])
-    sizes = geometry(shape, output)
-    planning = adapter.shader(
-        "roi_pool_plan",
-        boxes,
-        input=rois,
-        output=plan,
-        rounded=rounded,
-        spatial_scale=scale,
-        described_boxes=described if pooling else 0,
-        **sizes,
-    )
-    finishing = adapter.shader(
-        "roi_pool",
-        words(output),
-        input=features,
-        output=output,
-        plan=plan,
-        indices=indices,
-        with_indices=with_indices,
-        **sizes,
-    )
-    adapter.run(*filter(None, (planning, pooling, finishing)))
+    pooled = boxes, shape[1], height, width
+    output = output_like(input, pooled, dtype)
+    indices = output_like(input, pooled, torch.int32) if with_indices else None
+    if 0 not in pooled:
+        features = None if 0 in shape else input.contiguous()  # no bin of an empty map is read
+        rois = rois.to(adapter.device) if rois.is_cpu else rois
+        adapter.plan(_steps, shape, dtype, pooled, scale, with_indices)(features, rois, output, indices)
     return output, indices
 
 
@@ -106,7 +114,7 @@ def _sums(adapter: Adapter, grad: Tensor, rois: Tensor, indices: Tensor, shape: 
     sums = cleared(adapter, output_like(grad, tuple(shape), torch.float32))
     if not (sums.numel() and grad.numel()):
         return sums
-    fields = geometry(shape, grad)
+    fields = geometry(shape, grad.shape, grad.dtype)
     fields.update(input=grad.contiguous(), output=sums, rois=rois.to(grad.device), indices=indices.contiguous())
     if not ordered:
         adapter.run(adapter.shader("roi_pool_backward", grad.numel(), **fields))
@@ -130,9 +138,8 @@ def roi_pool_gather(adapter: Adapter, input: Tensor, rois: Tensor, indices: Tens
     if not (input.numel() and output.numel()):
         return cleared(adapter, output)
     buffers = {"input": input.contiguous(), "rois": rois.to(input.device), "indices": indices.contiguous()}
-    adapter.run(
-        adapter.shader("roi_pool_gather", words(output), output=output, **buffers, **geometry(input.shape, output))
-    )
+    sizes = geometry(input.shape, output.shape, output.dtype)
+    adapter.run(adapter.shader("roi_pool_gather", words(output), output=output, **buffers, **sizes))
     return output
 
 
@@ -149,7 +156,7 @@ def probed_boxes() -> Tensor:
 def _(adapter: Adapter) -> Iterator[Pair]:
     rois = probed_boxes()[1:3].to(adapter.device)
     plan, rounded = (torch.empty((2, 6), dtype=dtype, device=adapter.device) for dtype in (torch.int32, torch.float32))
-    sizes = geometry(PROBED_SHAPE, noise((2, 3, 2, 7))) | {"spatial_scale": 0.5, "described_boxes": 2}
+    sizes = geometry(PROBED_SHAPE, (2, 3, 2, 7), torch.float32) | {"spatial_scale": 0.5, "described_boxes": 2}
     adapter.run(adapter.shader("roi_pool_plan", 2, input=rois, output=plan, rounded=rounded, **sizes))
     planned, known = plan.cpu(), noise([0]).new_tensor
     yield planned[:, [0, 1, 2, 4]], known([[1, 1, 0, 0], [2, 0, 1, 3]])

@@ -16,7 +16,7 @@ from .fallback import Broken, Unsupported, warn_once
 from .probes import Pair
 
 MOST_BYTES = 2**31 - 4  # in a tensor: shaders address it with 32 bits
-MOST_READS = 2**22  # by one GPU thread: Windows removes a device that stays busy for two seconds
+MOST_READS = 2**22  # by one GPU thread: nothing interrupts it, so longer work would freeze the desktop
 
 _lock = threading.RLock()  # there is one set of diverted methods in the process
 Args = ParamSpec("Args")

@@ -11,11 +11,13 @@ from .. import _cpu
 from .._layout import scaled_dtype
 from .._portable.value_scale_2d import beside
 from . import descriptors
-from .adapter import SHADER_DTYPES, Adapter, words
+from .adapter import SHADER_DTYPES, Adapter, words_of
+from .bridge import Packed
 from .probes import Pair, noise, probes
 from .route import or_through, output_like
 
 Values = Tensor | list[float]
+_INPUT, _OUTPUT, _SCALES, _BIASES = range(4)  # the tensors of a plan
 
 
 def _describe(shape: tuple[int, ...], scale: float, *bias: float) -> Any:
@@ -28,24 +30,38 @@ def _describe(shape: tuple[int, ...], scale: float, *bias: float) -> Any:
     )
 
 
-def by_shader(adapter: Adapter, input: Tensor, scale: Values, bias: Values, inverse: bool, output: Tensor) -> Tensor:
-    scales, biases = beside(input, scale).contiguous(), beside(input, bias).contiguous()
+def _shader_steps(
+    adapter: Adapter, shape: torch.Size, dtypes: tuple[torch.dtype, ...], scales: int, biases: int, inverse: bool
+) -> list[Packed]:
     step = adapter.shader(
         "value_scale_2d",
-        words(output),
-        input=input,
-        output=output,
-        scales=scales,
-        biases=biases,
-        count=output.numel(),
-        input_dtype=SHADER_DTYPES[input.dtype],
-        output_dtype=SHADER_DTYPES[output.dtype],
-        plane_size=input.shape[-2] * input.shape[-1],
-        scale_count=scales.numel(),
-        bias_count=biases.numel(),
+        words_of(shape, dtypes[1]),
+        input=_INPUT,
+        output=_OUTPUT,
+        scales=_SCALES,
+        biases=_BIASES,
+        count=shape.numel(),
+        input_dtype=SHADER_DTYPES[dtypes[0]],
+        output_dtype=SHADER_DTYPES[dtypes[1]],
+        plane_size=shape[-2] * shape[-1],
+        scale_count=scales,
+        bias_count=biases,
         inverse=inverse,
     )
-    adapter.run(step)
+    return [step]
+
+
+def _descriptor_steps(adapter: Adapter, *args: Any) -> list[Packed]:
+    step = adapter.operator(_describe, args, [_INPUT], [_OUTPUT])
+    return [step] if step else []
+
+
+def by_shader(adapter: Adapter, input: Tensor, scale: Values, bias: Values, inverse: bool, output: Tensor) -> Tensor:
+    scales, biases = beside(input, scale).contiguous(), beside(input, bias).contiguous()
+    plan = adapter.plan(
+        _shader_steps, input.shape, (input.dtype, output.dtype), scales.numel(), biases.numel(), inverse
+    )
+    plan(input, output, scales, biases)
     return output
 
 
@@ -62,9 +78,9 @@ def value_scale_2d(adapter: Adapter, input: Tensor, scale: Values, bias: Values,
         and isinstance(bias, list)
         and len(bias) in (1, 3)
         and dtype is torch.float32
-        and (step := adapter.operator(_describe, (shape, *scale, *bias), [input], [output]))
+        and (plan := adapter.plan(_descriptor_steps, shape, *scale, *bias)).steps
     ):
-        adapter.run(step)
+        plan(input, output)
         return output
     return by_shader(adapter, input, scale, bias, inverse, output)
 

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any, TypeVar, cast
 
-_MOST_BYTES, _MOST_ENTRIES = 16 << 20, 256
+_MOST_BYTES = 16 << 20
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 
-def cache_by_bytes(function: Function) -> Function:
+def cache_by_bytes(function: Function, most_entries: int = 256) -> Function:
     """Remembers results that have `nbytes`, and starts afresh when it is full."""
     kept: dict[tuple[Any, ...], Any] = {}
     room = _MOST_BYTES
@@ -18,7 +18,7 @@ def cache_by_bytes(function: Function) -> Function:
     def cached(*key: Any) -> Any:
         nonlocal room
         if (result := kept.get(key)) is None and (size := (result := function(*key)).nbytes) <= _MOST_BYTES:
-            if size > room or len(kept) >= _MOST_ENTRIES:
+            if size > room or len(kept) >= most_entries:
                 kept.clear()
                 room = _MOST_BYTES
             kept[key], room = result, room - size
