@@ -24,6 +24,7 @@ TARGETS = {
 }
 # Contraction is off because coordinates must round as torch's do.
 FLAGS = "-std=c++20 -fPIC -fvisibility=hidden -fno-exceptions -fno-rtti -ffp-contract=off -fno-strict-aliasing"
+FLAGS += " -fasynchronous-unwind-tables"  # torch's exceptions pass through the guard
 KERNELS = sorted(path.as_posix() for path in Path("csrc/cpu").glob("*.cpp"))
 CARRIER = sorted(path.as_posix() for path in Path("csrc/directml").glob("*.cpp"))
 HEADERS = sorted(path.as_posix() for path in Path("csrc").rglob("*.h"))

@@ -4,7 +4,6 @@ import contextlib
 import copy
 import math
 import random
-import re
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -21,9 +20,6 @@ from torch import Tensor, nn
 from ._directml import fallback
 
 _CPU = torch.device("cpu")
-_THROUGH_THE_CPU = re.compile(  # torch-directml's warning, and ours
-    r"operator '(\S+)' is not currently supported|torch_dml_ops: (?=.* through the CPU)(?:a call .*? kernel )?(\S+)"
-)
 # A gradient that should be 0, such as a bias's before a batch norm, is all rounding. So none counts as smaller than
 # this share of the model's largest.
 _LEAST_GRADIENT = 1e-2
@@ -124,19 +120,11 @@ def _same_draws(device: torch.device) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _listing_cpu_routes(result: Comparison) -> Iterator[None]:
-    """Each such operator warns, but by default only once."""
-    always, warned = torch.is_warn_always_enabled(), set(fallback._warned)
-    torch.set_warn_always(True)
-    fallback._warned.clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        try:
-            yield
-        finally:
-            torch.set_warn_always(always)
-            fallback._warned.update(warned)
-    matches = (_THROUGH_THE_CPU.search(str(warning.message)) for warning in caught)
-    result.through_cpu = tuple(sorted({match[1] or match[2] for match in matches if match}))
+    before = fallback.calls.copy()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "torch_dml_ops: .* goes through the CPU")  # the report says so
+        yield
+    result.through_cpu = tuple(sorted({trip.operator for trip in fallback.calls - before}))
 
 
 def _run(

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #include "../export.h"
+#include "layout.h"
 
 namespace {
 
@@ -36,7 +37,6 @@ struct D3D12_RESOURCE_BARRIER {
 };
 constexpr int32_t DML_BINDING_TYPE_NONE = 0, DML_BINDING_TYPE_BUFFER = 1, D3D12_RESOURCE_BARRIER_TYPE_UAV = 2;
 
-enum class IUnknown { QueryInterface = 0, AddRef = 1, Release = 2 };
 enum class ID3D12Resource { GetGPUVirtualAddress = 11 };
 enum class IDMLDevice { GetDeviceRemovedReason = 15 };
 enum class IDMLBindingTable { BindOutputs = 9, BindTemporaryResource = 10, Reset = 12 };
@@ -53,12 +53,8 @@ using Buffer = DML_BUFFER_BINDING;
 using Binding = DML_BINDING_DESC;
 using TableDesc = DML_BINDING_TABLE_DESC;
 
-template <class Result = void, class... Args> Result call(void* object, auto slot, Args... args) {
-  return ((Result (*)(void*, Args...))(*(void***)object)[int(slot)])(object, args...);
-}
-
 constexpr uint32_t kBuffers = 8, kConstants = 48;
-constexpr int32_t kNoInterface = 0x80004002, kNotRecorded = 0x80004005, kOutOfMemory = 0x8007000e;
+constexpr int32_t kNotRecorded = 0x80004005, kOutOfMemory = 0x8007000e;
 constexpr int32_t kBadStep = 0x80070057;  // E_INVALIDARG
 
 // A shader if it has a pipeline, and then all its buffers count as inputs. Otherwise a DirectML dispatchable, whose
@@ -68,7 +64,7 @@ struct Step {
   const uint32_t* constants;  // kConstants of them
   void* dispatchable;
   uint32_t groups_x, groups_y, inputs, outputs;
-  char* impls[kBuffers];
+  Tensor* impls[kBuffers];
   uint64_t bytes[kBuffers];
 };
 
@@ -76,7 +72,6 @@ struct Step {
 struct Carrier {
   void *device, *recorder, *binding_table;
   void **create_table_entry, **bind_inputs_entry, **record_dispatch_entry;   // in DirectML's vtables
-  int32_t impl_offset, core_offset, refresh_slot, buffer_slot, attach_slot;  // see bridge.py
   TableDesc table;
   Buffer first_input;
   int32_t recordings, result;
@@ -94,13 +89,11 @@ int32_t (*create_table)(void*, const TableDesc*, const Guid*, void**);
 void (*bind_inputs)(void*, uint32_t, const Binding*);
 void (*record_dispatch)(void*, void*, void*, void*);
 
-void* core_of(const Carrier& carrier, char* impl) { return *(void**)(impl + carrier.core_offset); }
-
-Buffer buffer_of(const Carrier& carrier, char* impl) {
+Buffer buffer_of(const Tensor* tensor) {
   Buffer buffer{};
-  if (void* core = core_of(carrier, impl)) {
-    call(core, carrier.refresh_slot);
-    call(core, carrier.buffer_slot, &buffer.Buffer, &buffer.Offset, &buffer.SizeInBytes);
+  if (Core* core = tensor->core) {
+    call(core, Core::Slot::Refresh);
+    call(core, Core::Slot::GetBuffer, &buffer.Buffer, &buffer.Offset, &buffer.SizeInBytes);
     if (buffer.Buffer)
       call<uint32_t>(buffer.Buffer, IUnknown::Release);  // it came with a reference; the tensor has its own
   }
@@ -142,9 +135,9 @@ bool pack(Recording& recording, Holdings& held) {
     held.hold(step.pipeline ? step.pipeline : step.dispatchable);
     for (uint32_t t = 0; t < kBuffers; ++t) {
       if (!step.impls[t]) continue;
-      Buffer& buffer = recording.buffers[i][t] = buffer_of(recording.carrier, step.impls[t]);
+      Buffer& buffer = recording.buffers[i][t] = buffer_of(step.impls[t]);
       if (!buffer.Buffer || buffer.SizeInBytes < (step.bytes[t] + 3) / 4 * 4) return false;
-      held.hold(core_of(recording.carrier, step.impls[t]));
+      held.hold(step.impls[t]->core);
     }
   }
   return true;
@@ -227,10 +220,11 @@ template <class Method> struct Diversion {
 
 }  // namespace
 
-EXPORT void dml_buffer_of(const Carrier* carrier, char* impl, Buffer* buffer) { *buffer = buffer_of(*carrier, impl); }
+EXPORT void dml_buffer_of(const Tensor* tensor, Buffer* buffer) { *buffer = buffer_of(tensor); }
 
 // Returns call_object(operation), a Python call that runs the carrier and gives its output. One call at a time.
-EXPORT char* dml_record(Carrier* carrier, char* (*call_object)(void*), void* operation, const Step* steps, int count) {
+EXPORT PythonTensor* dml_record(Carrier* carrier, PythonTensor* (*call_object)(void*), void* operation,
+                                const Step* steps, int count) {
   // Before the diversion, because refreshing a view may dispatch a copy.
   Recording current{*carrier, steps, count, (Buffer(*)[kBuffers])calloc(count + 1, sizeof(Buffer[kBuffers]))};
   Holdings* held = Holdings::make(count);
@@ -242,13 +236,12 @@ EXPORT char* dml_record(Carrier* carrier, char* (*call_object)(void*), void* ope
   Diversion dispatches(carrier->record_dispatch_entry, record_dispatch, on_record_dispatch);
   carrier->table = {}, carrier->recordings = 0, carrier->result = kNotRecorded;
   recording = &current;
-  char* output = call_object(operation);
+  PythonTensor* output = call_object(operation);
   recording = nullptr;
   free(current.buffers);
   if (refusal) carrier->result = refusal;
   if (!held || (carrier->recordings && !output)) return output;  // with nothing to keep it, it must stay for ever
-  if (carrier->recordings)
-    call(core_of(*carrier, *(char**)(output + carrier->impl_offset)), carrier->attach_slot, held);
+  if (carrier->recordings) call(output->tensor->core, Core::Slot::Attach, held);
   Holdings::release(held);
   return output;
 }

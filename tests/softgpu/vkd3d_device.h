@@ -1,6 +1,8 @@
 // What the WSL and Wine libraries need of vkd3d. Its own headers would redeclare the D3D12 types.
 #pragma once
 
+#include <stdlib.h>
+
 #include "adapter.h"
 
 struct InstanceInfo {
@@ -32,10 +34,12 @@ HRESULT vkd3d_serialize_root_signature(const void*, int, ID3DBlob**, ID3DBlob**)
 HRESULT vkd3d_serialize_versioned_root_signature(const void*, ID3DBlob**, ID3DBlob**);
 }
 
-// Amends CheckFeatureSupport's answer: vkd3d offers tiled resources, but cannot map them.
-inline HRESULT with_tiles(bool tiles, HRESULT result, D3D12_FEATURE feature, void* data) {
-  if (SUCCEEDED(result) && feature == D3D12_FEATURE_D3D12_OPTIONS)
-    ((D3D12_FEATURE_DATA_D3D12_OPTIONS*)data)->TiledResourcesTier =
-        tiles ? D3D12_TILED_RESOURCES_TIER_1 : D3D12_TILED_RESOURCES_TIER_NOT_SUPPORTED;
+// Amends CheckFeatureSupport's answer. vkd3d offers tiled resources, but cannot map them; Intel's GPUs lack float64.
+inline HRESULT amended(bool tiles, HRESULT result, D3D12_FEATURE feature, void* data) {
+  if (SUCCEEDED(result) && feature == D3D12_FEATURE_D3D12_OPTIONS) {
+    auto& options = *(D3D12_FEATURE_DATA_D3D12_OPTIONS*)data;
+    options.TiledResourcesTier = tiles ? D3D12_TILED_RESOURCES_TIER_1 : D3D12_TILED_RESOURCES_TIER_NOT_SUPPORTED;
+    if (getenv("SOFTGPU_NO_FLOAT64")) options.DoublePrecisionFloatShaderOps = false;
+  }
   return result;
 }

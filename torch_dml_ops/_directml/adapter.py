@@ -77,7 +77,7 @@ class Adapter:
             groups_y=-(-groups // _GROUPS_PER_ROW),
             constants=program.layout.pack(*map(fields.__getitem__, program.constants)),
         )
-        return step([fields[buffer] if buffer else None for buffer in program.buffers], packed)
+        return step([fields[buffer] if buffer else None for buffer in program.buffers], packed, self._pipelines[name])
 
     def operator(
         self,

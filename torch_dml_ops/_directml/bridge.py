@@ -1,37 +1,25 @@
-"""All that we know of torch-directml's internals: where its tensors lie, and how to join its command list."""
+"""Puts our work into torch-directml's command list."""
 
 import ctypes
 import sys
+import threading
 from array import array
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int32, c_uint32, c_uint64, c_void_p, py_object
 from functools import cache, partial
-from importlib import metadata
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .._native import library_path, structure
-from . import com
+from .._native import structure
+from . import com, layout
 from .com import DirectMLError
 from .descriptors import BindingTableDesc, BufferBinding
 from .device import BUFFERS, Device
+from .layout import native
 
-TESTED_VERSIONS = ("2.4.1", "0.2.5.dev240914")  # of torch and torch-directml
-
-# The same on Windows and on WSL: a Python tensor points to its TensorImpl, and that to a COM object, the core.
-_IMPL_OFFSET, _CORE_OFFSET = 24, 184
-# The core's methods: bring a view up to date with its base; give the ID3D12Resource, offset and size; and
-# attach an object, which it releases when it is destroyed.
-_REFRESH_VIEW, _GET_BUFFER, _ATTACH = 10, 19, 22
-
-
-def why_untested() -> str | None:
-    versions = torch.__version__.split("+")[0], metadata.version("torch-directml")
-    if versions == TESTED_VERSIONS:
-        return None
-    return f"torch and torch-directml are at {versions}, and only {TESTED_VERSIONS} are tested"
+lock = threading.RLock()  # there is one set of diverted methods in the process
 
 
 @cache
@@ -58,7 +46,6 @@ State = structure(
     "Carrier",
     **dict.fromkeys(("device", "recorder", "binding_table"), c_void_p),
     **dict.fromkeys(("create_table_entry", "bind_inputs_entry", "record_dispatch_entry"), c_void_p),
-    **dict.fromkeys(("impl_offset", "core_offset", "refresh_slot", "buffer_slot", "attach_slot"), c_int32),
     table=BindingTableDesc,
     first_input=BufferBinding,
     recordings=c_int32,
@@ -72,7 +59,13 @@ Operand = Tensor | int | None  # an int is a place among the tensors that a `Pla
 class Packed(NamedTuple):
     step: Any
     operands: Sequence[Operand]
-    owner: Any  # of the dispatchable; it and the tensors must outlive the recording
+    owner: Any  # of the dispatchable or the pipeline; it and the tensors must outlive the recording
+
+
+def _aligned(tensor: Tensor) -> Tensor:
+    """Under patch(), an input can be a view that starts where memory cannot be bound. An output never is one."""
+    offset = tensor.storage_offset()
+    return tensor.clone() if offset and offset * tensor.itemsize % layout.ALIGNMENT else tensor
 
 
 def step(operands: Sequence[Operand], fields: Any, owner: Any = None) -> Packed:
@@ -80,6 +73,7 @@ def step(operands: Sequence[Operand], fields: Any, owner: Any = None) -> Packed:
     if len(operands) > BUFFERS:
         raise ValueError(f"a step has room for {BUFFERS} tensors, not {len(operands)}")
     impls, sizes = fields.impls, fields.bytes
+    operands = [_aligned(each) if isinstance(each, Tensor) else each for each in operands]
     for i, operand in enumerate(operands):
         if operand is not None and not isinstance(operand, int):
             impls[i], sizes[i] = operand._cdata, operand.nbytes
@@ -104,39 +98,34 @@ class Plan:
 
     def __call__(self, *tensors: Tensor | None) -> None:
         words = self._words[:]  # refreshing a view can run this plan again before it is recorded
+        bound = [None if tensor is None else _aligned(tensor) for tensor in tensors]
         for impl, size, place in self._open:
-            if (tensor := tensors[place]) is not None:
+            if (tensor := bound[place]) is not None:
                 words[impl], words[size] = tensor._cdata, tensor.nbytes
         self._record(words.tobytes(), len(self.steps))
+
+    def on_views(self, *impls: int | None) -> None:
+        """For shaders that are told of strides and offsets. It takes each tensor's `_cdata`, and checks no size."""
+        words = self._words[:]
+        for impl, _, place in self._open:
+            words[impl] = impls[place] or 0
+        with lock:
+            self._record(words.tobytes(), len(self.steps))
 
 
 class Carrier:
     """A tiny torch-directml operation whose place in the command list, and whose descriptors, our work takes."""
 
     def __init__(self, device: torch.device) -> None:
-        if reason := why_untested():
-            raise DirectMLError(reason)
+        layout.check(device)
         self._condition = torch.zeros(1, dtype=torch.bool, device="cpu").to(device)
         operands = [torch.zeros(1, dtype=torch.float32, device="cpu").to(device) for _ in range(2)]
         self._operation = py_object(partial(torch.where, self._condition, *operands))
-        native = ctypes.PyDLL(library_path("_directml/carrier-native"))
         native.dml_record.restype = py_object
 
-        self._state = state = State(
-            impl_offset=_IMPL_OFFSET,
-            core_offset=_CORE_OFFSET,
-            refresh_slot=_REFRESH_VIEW,
-            buffer_slot=_GET_BUFFER,
-            attach_slot=_ATTACH,
-        )
+        self._state = state = State()
         self._record = partial(native.dml_record, byref(state), ctypes.pythonapi.PyObject_CallNoArgs)
-        self._buffer_of = native.dml_buffer_of
         buffer = self.buffer_of(self._condition)
-        if (
-            not buffer.Buffer
-            or c_uint64.from_address(id(self._condition) + _IMPL_OFFSET).value != self._condition._cdata
-        ):
-            raise DirectMLError("torch-directml's tensors do not hold their buffers where we expect")
         self.device = Device(buffer.Buffer, sys.modules["torch_directml"].directml_dll)
         state.device = self.device.dml.address
         state.recorder, state.binding_table = self.device.recorder.address, self.device.binding_table.address
@@ -150,7 +139,7 @@ class Carrier:
         self.descriptors: int = state.table.SizeInDescriptors
 
     def buffer_of(self, tensor: Tensor) -> Any:
-        self._buffer_of(byref(self._state), c_void_p(tensor._cdata), byref(buffer := BufferBinding()))
+        native.dml_buffer_of(c_void_p(tensor._cdata), byref(buffer := BufferBinding()))
         return buffer
 
     def record(self, steps: bytes, count: int) -> None:

@@ -1,24 +1,23 @@
 """Decides whether a call runs on the GPU, or goes through the CPU with a warning."""
 
 import math
-import os
-import threading
 from collections.abc import Callable
-from functools import cache
+from functools import cache, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from .adapter import Adapter
+from .bridge import lock
 from .com import DirectMLError
-from .fallback import Broken, Unsupported, warn_once
+from .fallback import FORCE_VARIABLE, Unsupported, forced, through_cpu
 from .probes import Pair
 
 MOST_BYTES = 2**31 - 4  # in a tensor: shaders address it with 32 bits
 MOST_READS = 2**22  # by one GPU thread: nothing interrupts it, so longer work would freeze the desktop
 
-_lock = threading.RLock()  # there is one set of diverted methods in the process
 Args = ParamSpec("Args")
 Result = TypeVar("Result")
 
@@ -37,18 +36,25 @@ def output_like(input: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Te
 
 @cache
 def adapter_or_reason(device: torch.device) -> Adapter | str:
-    if os.environ.get("TORCH_DML_OPS_FORCE_CPU", "0") not in ("", "0"):
-        return "TORCH_DML_OPS_FORCE_CPU is set"
+    if "1" in forced():
+        return f"{FORCE_VARIABLE} is set"
     try:
         return Adapter(device)
     except (DirectMLError, OSError, ImportError) as error:
         return str(error)
 
 
-def _moved(value: Any, device: torch.device | str) -> Any:
-    if isinstance(value, tuple) and any(isinstance(item, Tensor) for item in value):
-        return tuple(_moved(item, device) for item in value)
-    return value.to(device) if isinstance(value, Tensor) else value
+def on_adapter(kernel: Callable[Concatenate[Adapter, Args], Result]) -> Callable[Args, Result]:
+    """Gives the kernel the adapter of its first argument, a tensor. It raises `Unsupported` if there is none."""
+
+    @wraps(kernel)
+    def run(*args: Args.args, **options: Args.kwargs) -> Result:
+        with lock:
+            if isinstance(adapter := adapter_or_reason(args[0].device), str):  # type: ignore[attr-defined]
+                raise Unsupported(adapter)
+            return kernel(adapter, *args, **options)
+
+    return run
 
 
 class Routed(Generic[Args, Result]):
@@ -56,27 +62,25 @@ class Routed(Generic[Args, Result]):
 
     def __init__(self, kernel: Callable[Concatenate[Adapter, Args], Result], cpu_kernel: Callable[..., Any]) -> None:
         self._kernel: Callable[..., Any] = kernel
-        self._cpu_kernel = cpu_kernel
+        self._on_gpu: Callable[..., Any] = on_adapter(kernel)
+        self._cpu_kernel, self._name = cpu_kernel, self._kernel.__name__
+        self._is_forced = self._name in forced()
 
     def __call__(self, *args: Args.args, **_: Args.kwargs) -> Result:
-        device = args[0].device  # type: ignore[attr-defined]
         try:
-            with _lock:
-                if isinstance(adapter := adapter_or_reason(device), str):
-                    raise Unsupported(adapter)
-                return self._kernel(adapter, *args)
-        except Unsupported as reason:
-            subject = "a call" if isinstance(reason, Broken) else self._kernel.__name__
-            message = f"{subject} goes through the CPU, which is slow: {reason}"
-        warn_once(message)
-        return _moved(self._cpu_kernel(*_moved(args, "cpu")), device)
+            if self._is_forced:
+                raise Unsupported(f"{FORCE_VARIABLE} names it")
+            return self._on_gpu(*args)
+        except Unsupported as error:
+            reason = error.with_traceback(None)
+        return through_cpu(self._name, reason, args[0].device, self._cpu_kernel, *args)  # type: ignore[attr-defined]
 
     def both_ways(self, adapter: Adapter, input: Tensor, *args: Any) -> list[Pair]:
         """For a probe: each result on the GPU and on the CPU, from arguments on the CPU."""
         # Behind an operation of torch-directml's, so that a step out of its turn shows.
         uploaded = input.neg().to(adapter.device).neg() if input.dtype is torch.float32 else input.to(adapter.device)
         actual, expected = (
-            self._kernel(adapter, uploaded, *_moved(args, adapter.device)),
+            self._kernel(adapter, uploaded, *tree_map_only(Tensor, lambda x: x.to(adapter.device), args)),
             self._cpu_kernel(input, *args),
         )
         pairs = zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]

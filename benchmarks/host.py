@@ -1,0 +1,75 @@
+"""What patch() costs the calling thread on DirectML, beside a process that has never called it."""
+
+import os
+import statistics
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache, partial
+from multiprocessing import get_context
+
+import torch
+import torch_directml
+import torchvision
+
+import torch_dml_ops
+
+os.environ["YOLO_OFFLINE"] = "true"  # or importing Ultralytics reaches for the network
+WORKS = "x + x", "SGD step", "MobileNetV3", "YOLOv8n", "ViT", "x.view(-1)", "x[1]", "int64 x + x"
+ROUNDS = 30
+
+
+def model(name: str) -> torch.nn.Module:
+    if name == "YOLOv8n":
+        from ultralytics.nn.tasks import DetectionModel
+
+        return DetectionModel("yolov8n.yaml", verbose=False)
+    if name == "ViT":
+        from transformers import ViTConfig, ViTModel
+
+        return ViTModel(ViTConfig(32, 4, 2, 64, image_size=32))
+    return torchvision.models.mobilenet_v3_small()
+
+
+@cache
+def prepared(name: str) -> tuple[Callable[[], object], int]:
+    """The call, and how many of them make a sample."""
+    device = torch_directml.device()
+    if "x" in name.split("[")[0].replace(".", " ").split():
+        x = torch.ones(4, 4, dtype=torch.int64 if "int64" in name else None).to(device)
+        return {"x.view(-1)": partial(x.view, -1), "x[1]": lambda: x[1]}.get(name, lambda: x + x), 10
+    network = model(name).eval().to(device)
+    if name == "SGD step":
+        for parameter in network.parameters():
+            parameter.grad = torch.zeros(parameter.shape).to(device)
+        return torch.optim.SGD(network.parameters(), 0.1, momentum=0.9).step, 1
+    return torch.no_grad()(partial(network, torch.rand(2, 3, 32, 32).to(device))), 1
+
+
+def sample(name: str) -> float:
+    """Seconds of this thread's CPU time for a call."""
+    call, count = prepared(name)
+    for _ in range(2):  # the first warms the caches, and reading a tensor back waits for the device
+        torch.zeros(1).to(torch_directml.device()).cpu()
+        start = time.thread_time()
+        for _ in range(count):
+            call()
+        seconds = time.thread_time() - start
+    return seconds / count
+
+
+def start(patched: bool) -> None:
+    if patched:
+        torch_dml_ops.patch()
+
+
+def rows() -> list[list[str]]:
+    """The two processes take turns."""
+    stock, patched = (ProcessPoolExecutor(1, get_context("spawn"), start, (each,)) for each in (False, True))
+    found = []
+    with stock, patched:
+        for name in WORKS:
+            pairs = [[pool.submit(sample, name).result() for pool in (stock, patched)] for _ in range(ROUNDS)]
+            before, after = map(statistics.median, zip(*pairs, strict=True))
+            found.append([name, f"{before * 1e6:,.1f}", f"{after * 1e6:,.1f}", f"{after / before:.2f}×"])
+    return found

@@ -1,0 +1,199 @@
+"""Puts the table of rules into torch's dispatcher."""
+
+import ctypes
+import gc
+import threading
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DisableTorchFunction, DispatchKey
+from torch._ops import OpOverload
+
+from .._directml import fallback, layout
+from .._directml.bridge import owns
+from .._directml.fallback import FORCE_VARIABLE, Unsupported
+from .call import Call, written
+from .registry import overload, register
+from .repairs import run_repaired
+from .rule import Kernel, Rule
+from .rules import NEVER_FORCED, table
+from .rules.elementwise import CARRIER
+from .through_cpu import device_of, through_cpu
+
+DIRECTML, _SPARE = DispatchKey.PrivateUse1, DispatchKey.PrivateUse3  # no tensor has the second
+_ABOVE_AUTOGRAD = "AutogradPrivateUse1", "CompositeImplicitAutograd"
+_NO_KERNEL = Rule((), why="torch-directml has no kernel for it")
+_MOST_NESTED = 3  # calls of one operator within each other; more would be a composition that never ends
+_INSIDE = torch.empty(0, device="cpu")
+
+forced: set[OpOverload] = set()
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.serving: list[OpOverload] = []
+
+
+_thread = _Thread()
+_start_lock = threading.RLock()
+_has_started = _is_starting = False
+
+
+def _start(device: torch.device) -> None:
+    """This waits for the user's first tensor, because making one would start an adapter that they may not want."""
+    global _has_started, _is_starting
+    with _start_lock:
+        if not _has_started and not _is_starting:
+            try:
+                _is_starting = True
+                layout.start_true_views(device)
+                _has_started = True
+            finally:
+                _is_starting = False
+
+
+def _judge(rule: Rule, op: OpOverload) -> Kernel:
+    """The guard asks this about each call that is unlike those that it has seen."""
+    envelope, results = rule.stock, len(op._schema.returns)
+    assert envelope
+
+    def judge(*args: Any, **options: Any) -> Any:
+        with DisableTorchFunction():
+            if not _has_started:
+                _start(device_of(args, options))
+            is_open = op not in forced or envelope is CARRIER
+            verdict = _INSIDE if is_open and not envelope.refusal(Call(op, *args, **options)) else None
+        return verdict if results == 1 else (verdict,) * results
+
+    return torch._disable_dynamo(judge)
+
+
+def _outside(rule: Rule, op: OpOverload) -> Kernel:
+    """The kernel for calls outside the envelope."""
+    instead = rule.kernel(op)
+
+    def on_the_gpu(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+        if op in forced:
+            raise Unsupported(f"{FORCE_VARIABLE} names it")
+        for each in () if rule.only_moves else args:
+            if getattr(each, "dtype", None) is torch.float64 and not each.is_cpu:
+                raise Unsupported("DirectML has no exact float64")
+        if rule.stock and rule.repairs:
+            try:
+                return run_repaired(Call(op, *args, **options), rule.stock, rule.repairs)
+            except Unsupported:
+                if not instead:
+                    raise
+        if instead and _thread.serving.count(op) <= _MOST_NESTED:
+            return instead(*args, **options)
+        raise Unsupported((rule.stock and rule.stock.refusal(Call(op, *args, **options))) or rule.why)
+
+    def outside(*args: Any, **options: Any) -> Any:
+        # A subclass such as tv_tensors.Image must not see the calls made here.
+        with DisableTorchFunction():
+            if not _has_started:
+                _start(device_of(args, options))
+            depth = len(_thread.serving)
+            try:
+                _thread.serving.append(op)
+                return on_the_gpu(args, options)
+            except Unsupported as error:
+                reason = error.with_traceback(None)
+            finally:
+                del _thread.serving[depth:]
+            return through_cpu(op, reason, args, options, rule.on_cpu)
+
+    return torch._disable_dynamo(outside)
+
+
+@cache
+def _stock_kernel(name: str) -> Any:
+    return layout.kernel_in_force(layout.entry_of(name), DIRECTML)
+
+
+def _registered(name: str, key: DispatchKey, kernel: Kernel) -> Any:
+    register(name, key, kernel)
+    return layout.kernel_in_force(layout.entry_of(name), key)
+
+
+def install_rule(rule: Rule, op: OpOverload) -> None:
+    name, arguments = op.name(), [each.name for each in op._schema.arguments]
+    entry, stock = layout.entry_of(name), _stock_kernel(name)
+    kernel = outside = _registered(name, DIRECTML, _outside(rule, op))
+    if rule.view:
+        kernel = layout.guard(rule.view, outside=outside, arguments=len(arguments))
+    elif rule.borrowed and op not in forced:
+        kernel = layout.kernel_in_force(entry, rule.borrowed)
+    elif rule.stock:
+        kernel = layout.guard(
+            stock=stock,
+            judge=_registered(name, _SPARE, _judge(rule, op)),
+            outside=outside,
+            arguments=len(arguments),
+            results=len(op._schema.returns),
+            first_written=arguments.index(written(op)[0]) if written(op) else -1,
+            training=arguments.index("training") if "training" in arguments else -1,
+        )
+    layout.overwrite_kernel(entry, DIRECTML, kernel)
+    # torch-directml also registers nms above autograd, and takes the derivatives of reshape and diag away.
+    if any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _ABOVE_AUTOGRAD):
+        register(name, DispatchKey.AutogradPrivateUse1, _outside(rule, op))
+        layout.overwrite_kernel(entry, DispatchKey.AutogradPrivateUse1, kernel)
+
+
+def _entries() -> dict[int, str]:
+    return {layout.entry_of(name): name for name in torch._C._dispatch_get_all_op_names() if _has_schema(name)}
+
+
+def _has_schema(name: str) -> bool:
+    return "schema: (none)" not in torch._C._dispatch_dump(name)
+
+
+_names: dict[int, str] = {}  # of the operators, by their entries
+
+
+@cache
+def _kernel_without_a_rule(entry: int) -> Any:
+    if entry not in _names:
+        _names.update(_entries())
+    return _registered(_names[entry], _SPARE, _outside(_NO_KERNEL, overload(_names[entry])))
+
+
+_find_kernel = layout.KernelFinder(lambda entry: ctypes.addressof(_kernel_without_a_rule(entry)))
+
+
+def _install_fallback() -> None:
+    """For the operators that have no kernel on DirectML, also those that are defined later."""
+    lacking = "aten::_ctc_loss"
+    kernel = layout.guard(stock=_stock_kernel(lacking), find_kernel=_find_kernel)
+    layout.overwrite_kernel(layout.entry_of(lacking), DIRECTML, kernel)
+    _names.update(_entries())
+    for entry in _names:
+        layout.refresh(entry, DIRECTML)
+
+
+def _named_by_the_user() -> set[OpOverload]:
+    """A name stands for all forms of an operator: "add" for `add.out` and `add_.Tensor`."""
+    forms: dict[str, set[OpOverload]] = {}
+    for op in table().keys() - NEVER_FORCED:
+        forms.setdefault(op._opname.rstrip("_"), set()).add(op)
+    names = {name.rpartition("::")[2].partition(".")[0].rstrip("_") for name in fallback.forced()}
+    if unknown := names - forms.keys() - {"1", "resample", "value_scale_2d"}:
+        raise ValueError(f"{FORCE_VARIABLE} names {sorted(unknown)}, but takes only the operators in docs/rules.md")
+    return {op for name in names for op in forms.get(name, ())}
+
+
+def install() -> None:
+    forced.update(_named_by_the_user())
+    earlier = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+    with DisableTorchFunction():
+        # A subclass that dispatches in Python has no memory of its own.
+        earlier = [each for each in earlier if owns(each) and not torch._C._dispatch_keys(each).has(DispatchKey.Python)]
+        if earlier:
+            _start(earlier[0].device)
+            layout.adopt(earlier)
+    for op, rule in table().items():
+        install_rule(rule, op)
+    _install_fallback()

@@ -1,0 +1,268 @@
+"""Copies and casts, and the operators that only rearrange elements."""
+
+import math
+from functools import partial, reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._directml import fallback, layout
+from ..._directml.elementwise import Operation, compute, flipped
+from ..._directml.fallback import Unsupported
+from ..._directml.strided import TYPES
+from ..call import Call
+from ..envelope import FLOATS, Envelope
+from ..rule import CPUS, GENERIC, Rule, decomposed
+from ..tensors import (
+    apart_from,
+    axes_of,
+    axis_of,
+    check_writable,
+    copy_of,
+    prepared,
+    readable_while_writing,
+    require,
+    required,
+)
+from .indexing import add_at, select_at
+from .views import retyped
+
+aten = torch.ops.aten
+
+
+def _is_plain_copy(call: Call) -> bool:
+    """one shape; floats on the device, and whole allocations to and from the host."""
+    if call.self.shape != call.src.shape or call.non_blocking:
+        return False
+    if call.self.is_cpu or call.src.is_cpu:
+        return (
+            call.self.is_contiguous()
+            and call.src.is_contiguous()
+            and (call.src.is_cpu or not layout.is_partial(call.src))
+        )
+    return call.self.dtype in FLOATS and call.self.dim() <= 5
+
+
+def _copy_by_the_cpu(target: Tensor, source: Tensor, reason: Unsupported) -> None:
+    """For when the shader cannot, so it moves nothing but whole allocations."""
+
+    def run(*wholes: Tensor) -> Tensor:
+        views = [
+            whole.view(x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
+            for whole, x in zip(wholes, (target, source), strict=True)
+        ]
+        views[0].copy_(views[1])
+        return memory.copy_(wholes[0])
+
+    memory = retyped(target, torch.uint8)
+    fallback.through_cpu("copy_", reason, target.device, run, memory, retyped(source, torch.uint8))
+
+
+def _copy_on_device(target: Tensor, source: Tensor) -> None:
+    source = readable_while_writing(target, source)
+    try:
+        if source.dtype is target.dtype:
+            compute(target, Operation.MOVE, target.dtype, source)
+        else:
+            require(torch.float64 not in (source.dtype, target.dtype), "DirectML has no exact float64")
+            compute(target, Operation.CAST, target.dtype, source)
+    except Unsupported as reason:
+        _copy_by_the_cpu(target, source, reason)
+
+
+def _downloaded(source: Tensor) -> Tensor:
+    whole = source.is_contiguous() and not layout.is_partial(source)
+    staged = source if whole else source.new_empty(source.shape).copy_(source)
+    return torch.empty(source.shape, dtype=source.dtype, device="cpu").copy_(staged)
+
+
+def _uploaded(source: Tensor, like: Tensor) -> Tensor:
+    return like.new_empty(source.shape).copy_(source.to(like.dtype).contiguous())
+
+
+def _copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) -> Tensor:
+    """Never `non_blocking`: torch-directml has no way to wait, and writes to the host even after it is freed."""
+    if not isinstance(source, Tensor):
+        source = torch.tensor(source, dtype=torch.float64 if isinstance(source, float) else None, device="cpu")
+    source.expand(target.shape)  # raises if it does not fit
+    if not target.numel() or target is source:
+        return target
+    check_writable(target)
+    if not source.is_cpu and source.device != target.device:
+        source = _downloaded(source)
+    if target.is_cpu:
+        return target.copy_(source)
+    if source.is_cpu and target.is_contiguous() and not layout.is_partial(target):
+        return target.copy_(source.expand(target.shape).to(target.dtype).contiguous())
+    _copy_on_device(target, _uploaded(source, target) if source.is_cpu else source)
+    return target
+
+
+def _copy_from(source: Tensor, target: Tensor, non_blocking: bool = False) -> Tensor:
+    return target.resize_(source.shape).copy_(source)
+
+
+def _item(input: Tensor) -> float:
+    return aten._local_scalar_dense(input.cpu())
+
+
+def _cat_shape(call: Call) -> tuple[int, ...] | None:
+    parts = call.arguments["tensors"]
+    return _joined(parts, call.dim) if parts and 0 <= call.dim < parts[0].dim() else None
+
+
+def _joined(parts: list[Tensor], axis: int) -> tuple[int, ...] | None:
+    others = {(part.shape[:axis], part.shape[axis + 1 :], part.dim()) for part in parts}
+    before, after, _ = others.pop()
+    return None if others else (*before, sum(part.shape[axis] for part in parts), *after)
+
+
+def _cat(parts: list[Tensor], dim: int = 0, *, out: Tensor) -> Tensor:
+    require(parts and all(part.dim() and (part.device == out.device or not part.numel()) for part in parts))
+    require(torch.can_cast(reduce(torch.promote_types, [part.dtype for part in parts]), out.dtype))
+    parts = [part for part in parts if part.shape != (0,)] or parts  # torch ignores these, whatever the others' rank
+    axis = axis_of(parts[0], dim) if parts[0].shape != (0,) else 0
+    shape = required(_joined(parts, axis))
+    parts = [apart_from(out, part) for part in parts]
+    targets = prepared(out, out, shape, out.dtype).split([part.shape[axis] for part in parts], axis)
+    for target, part in zip(targets, parts, strict=True):
+        target.copy_(part)
+    return out
+
+
+def _flip(input: Tensor, dims: list[int]) -> Tensor:
+    return flipped(input, axes_of(input, dims) if dims else [])
+
+
+def _repeat(input: Tensor, repeats: list[int]) -> Tensor:
+    require(len(repeats) >= input.dim() and min(repeats, default=0) >= 0)
+    sizes = [1] * (len(repeats) - input.dim()) + list(input.shape)
+    out = input.new_empty([times * size for times, size in zip(repeats, sizes, strict=True)])
+    tiles = out.view([n for pair in zip(repeats, sizes, strict=True) for n in pair])
+    tiles.copy_(input.view([n for size in sizes for n in (1, size)]))
+    return out
+
+
+def _shuffle_channels(input: Tensor, groups: int) -> Tensor:
+    require(input.dim() > 2 and input.numel() and groups > 0 and not input.shape[1] % groups)
+    return copy_of(input.unflatten(1, (groups, -1)).transpose(1, 2)).view(input.shape)
+
+
+def _with_part(view: Any, input: Tensor, part: Tensor, *args: Any) -> Tensor:
+    """A copy of the input, with `part` in place of this view of it."""
+    target = view(result := input.clone(), *args)
+    require(target.shape == part.shape)
+    target.copy_(part)
+    return result
+
+
+def _with_strided_part(input: Tensor, part: Tensor, *geometry: Any) -> Tensor:
+    """The geometry counts within the input's whole allocation."""
+    input = input.clone() if 0 in input.stride() else input
+    whole = retyped(input, input.dtype).clone()
+    result = whole.as_strided(input.shape, input.stride(), input.storage_offset())
+    target = result.as_strided(*geometry)
+    require(target.shape == part.shape)
+    target.copy_(part)
+    return result
+
+
+def _triangle(keep: Any, input: Tensor, diagonal: int = 0, *, out: Tensor) -> Tensor:
+    require(input.dim() >= 2)
+    rows, columns = (torch.arange(size, dtype=torch.int32, device=input.device) for size in input.shape[-2:])
+    kept = keep(columns - rows[:, None], max(-(2**31), min(diagonal, 2**31 - 1)))
+    return torch.where(kept, input, input.new_zeros(()), out=prepared(out, input, input.shape, input.dtype))
+
+
+def _sources(on_cpu: Any, input: Tensor, padding: list[int]) -> Tensor:
+    """For each cell of a padded plane, the number of the cell that it repeats. torch's own kernel works it out."""
+    axes = len(padding) // 2
+    require(input.dim() - axes in (1, 2) and input.numel() and input.dtype is not torch.bool)
+    cells = torch.arange(math.prod(input.shape[-axes:]), device="cpu").view(1, *input.shape[-axes:])
+    return on_cpu(cells, padding)[0].to(input.device)
+
+
+def _pad(on_cpu: Any, input: Tensor, padding: list[int]) -> Tensor:
+    sources = _sources(on_cpu, input, padding)
+    return select_at(input.flatten(-sources.dim()), -1, sources.view(-1)).unflatten(-1, sources.shape)
+
+
+def _pad_backward(on_cpu: Any, grad: Tensor, input: Tensor, padding: list[int]) -> Tensor:
+    sources = _sources(on_cpu, input, padding)
+    require(grad.shape == input.shape[: -sources.dim()] + sources.shape)
+    sums = grad.new_zeros(input.shape).flatten(-sources.dim())
+    return add_at(sums, -1, sources.view(-1), grad.flatten(-sources.dim())).view(input.shape)
+
+
+def _padding(ops: list[Any], on_cpu: Any) -> Rule:
+    kernel = _pad_backward if "backward" in ops[0].name() else _pad
+    why = "Wrong with unequal or negative padding"
+    return Rule(ops, instead=partial(kernel, on_cpu), only_moves=kernel is _pad, why=why)
+
+
+TRANSFERS = [
+    Rule(
+        aten.copy_.default,
+        stock=Envelope(dtypes=TYPES, axes=range(65), strided=["self", "src"], on_host=True, when=_is_plain_copy),
+        instead=_copy_,
+        only_moves=True,
+        why="Misreads a broadcast, overruns a view, keeps 32 bits of 64, and saturates casts",
+    ),
+    Rule(
+        [aten._copy_from.default, aten._copy_from_and_resize.default],
+        instead=_copy_from,
+        only_moves=True,
+        why="Does not resize its target",
+    ),
+    Rule(aten._local_scalar_dense.default, instead=_item, only_moves=True, why="Reads a view's whole allocation"),
+]
+RULES = [
+    *TRANSFERS,
+    Rule(
+        aten.cat.out,
+        stock=Envelope(axes=range(1, 6), strided=["tensors"], shape=_cat_shape),
+        instead=_cat,
+        only_moves=True,
+        why="Raises on an empty part",
+    ),
+    Rule(aten.flip.default, instead=_flip, only_moves=True, why="Crashes on a negative axis"),
+    Rule(aten.repeat.default, instead=_repeat, only_moves=True, why="Raises on a tensor without elements"),
+    Rule(aten.tril.out, instead=partial(_triangle, torch.le), only_moves=True, why="Wrong with four axes"),
+    Rule(aten.triu.out, instead=partial(_triangle, torch.ge), only_moves=True, why="As `tril`"),
+    Rule(aten.constant_pad_nd.default, borrowed=GENERIC, why="Wrong if it crops, and reuses an earlier call's value"),
+    _padding([aten.reflection_pad1d.out], aten.reflection_pad1d),
+    _padding([aten.reflection_pad1d_backward.grad_input], aten.reflection_pad1d),
+    _padding([aten.reflection_pad2d.default, aten.reflection_pad2d.out], aten.reflection_pad2d),
+    _padding(
+        [aten.reflection_pad2d_backward.default, aten.reflection_pad2d_backward.grad_input], aten.reflection_pad2d
+    ),
+    _padding([aten.replication_pad1d.out], aten.replication_pad1d),
+    _padding([aten.replication_pad1d_backward.grad_input], aten.replication_pad1d),
+    _padding([aten.replication_pad2d.out], aten.replication_pad2d),
+    _padding([aten.replication_pad2d_backward.default], aten.replication_pad2d),
+    *(
+        Rule(op, instead=partial(_with_part, view), only_moves=True, why="torch's own kernel needs a storage")
+        for op, view in (
+            (aten.slice_scatter.default, aten.slice),
+            (aten.select_scatter.default, aten.select),
+            (aten.diagonal_scatter.default, aten.diagonal),
+        )
+    ),
+    Rule(aten.as_strided_scatter.default, instead=_with_strided_part, only_moves=True, why="As `slice_scatter`"),
+    Rule(aten.roll.default, borrowed=CPUS, why="Has no kernel"),
+    Rule(aten.channel_shuffle.default, instead=_shuffle_channels, only_moves=True, why="Has no kernel"),
+    Rule(
+        [aten.im2col.default, aten.col2im.default, aten.unfold_backward.default],
+        instead=decomposed,
+        why="Has no kernel",
+    ),
+    Rule(
+        [
+            *(aten._copy_from.out, aten._copy_from_and_resize.out, aten.constant_pad_nd.out),
+            *(aten.diag.out, aten.flip.out, aten.repeat.out),
+        ],
+        borrowed=GENERIC,
+        why="The form without `out` does the work",
+    ),
+]

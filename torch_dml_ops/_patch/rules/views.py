@@ -1,0 +1,116 @@
+"""Views, and changes of shape in place."""
+
+import math
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch._ops import OpOverload
+
+from ..._directml import layout
+from ..rule import CPUS, GENERIC, Rule
+from .creation import check_dtype
+
+aten = torch.ops.aten
+
+
+def _on_meta(input: Tensor) -> Tensor:
+    """A stand-in with the same geometry, on which torch's own kernels work out a view or raise."""
+    whole = torch.empty(layout.capacity(input) // input.itemsize, dtype=input.dtype, device="meta")
+    return whole.as_strided(input.shape, input.stride(), input.storage_offset())
+
+
+def _refuse(op: OpOverload, input: Tensor, *args: Any) -> NoReturn:
+    """A native view comes here only with bad arguments."""
+    view = op.redispatch(torch._C.DispatchKeySet(CPUS), _on_meta(input), *args)
+    raise RuntimeError(
+        f"sizes {list(view.shape)}, strides {list(view.stride())} and storage offset {view.storage_offset()} are "
+        f"out of bounds for storage of size {layout.capacity(input)}"
+    )
+
+
+def retyped(input: Tensor, dtype: torch.dtype) -> Tensor:
+    """All of the input's allocation, as a line of this dtype."""
+    with torch._C._InferenceMode(input.is_inference()):
+        line = torch.empty_strided([0], [1], dtype=dtype, device=input.device)
+    layout.move_into(line, input)
+    return line.as_strided([layout.capacity(input) // dtype.itemsize], [1], 0)
+
+
+def _view_as_dtype(input: Tensor, dtype: torch.dtype) -> Tensor:
+    check_dtype(dtype)
+    view = _on_meta(input).view(dtype)
+    return retyped(input, dtype).as_strided(view.shape, view.stride(), view.storage_offset())
+
+
+def _become(input: Tensor, view: Tensor) -> Tensor:
+    input.data = view
+    return input
+
+
+def _as_strided_(input: Tensor, *geometry: Any) -> Tensor:
+    return _become(input, input.as_strided(*geometry))
+
+
+def _resize_(input: Tensor, size: list[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
+    if list(input.shape) == size and memory_format is None:
+        return input
+    strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
+    start, room = input.storage_offset(), layout.capacity(input) // input.itemsize
+    if not math.prod(size) or start + math.prod(size) <= room:
+        return _as_strided_(input, size, strides)
+    with torch._C._InferenceMode(input.is_inference()):
+        grown = torch.empty_strided(size, strides, dtype=input.dtype, device=input.device)
+        if kept := max(room - start, 0):
+            grown.as_strided([kept], [1]).copy_(input.as_strided([kept], [1]))
+    return _become(input, grown)
+
+
+def _set_(input: Tensor, source: Tensor | None = None) -> Tensor:
+    source = input.new_empty(0) if source is None else source
+    if (source.dtype, source.device) != (input.dtype, input.device):
+        raise RuntimeError(
+            f"set_: a {input.dtype} tensor on {input.device} cannot take {source.dtype} on {source.device}"
+        )
+    return _become(input, source)
+
+
+def _is_set_to(a: Tensor, b: Tensor) -> bool:
+    geometries = {(x.is_cpu or layout.allocation(x), x.storage_offset(), x.shape, x.stride()) for x in (a, b)}
+    return len(geometries) == 1
+
+
+def _no_storage(*args: Any, **options: Any) -> NoReturn:
+    raise NotImplementedError("set_: a tensor on DirectML cannot take a storage; pass it a tensor")
+
+
+def _native(op: OpOverload, function: str) -> Rule:
+    why = "A view at an offset is a copy, which loses writes and misplaces gradients"
+    return Rule(op, view=function, instead=partial(_refuse, op), only_moves=True, why=why)
+
+
+RULES = [
+    _native(aten.as_strided.default, "as_strided"),
+    _native(aten.view.default, "view"),
+    _native(aten._unsafe_view.default, "view"),
+    _native(aten._reshape_alias.default, "reshape_alias"),
+    _native(aten.alias.default, "alias"),
+    Rule(
+        [aten.split.Tensor, aten.split_with_sizes.default, aten._unsafe_view.out],
+        borrowed=GENERIC,
+        why="The parts are copies",
+    ),
+    Rule([aten.reshape.default, aten.unfold.default], borrowed=CPUS, why="It makes torch-directml's own views"),
+    Rule(aten.view.dtype, instead=_view_as_dtype, only_moves=True, why="Raises"),
+    Rule(aten.as_strided_.default, instead=_as_strided_, only_moves=True, why="Also reshapes detached tensors"),
+    Rule(aten.resize_.default, instead=_resize_, only_moves=True, why="Raises if the tensor grows"),
+    Rule([aten.set_.default, aten.set_.source_Tensor], instead=_set_, only_moves=True, why="Copies"),
+    Rule(
+        [aten.set_.source_Storage, aten.set_.source_Storage_storage_offset],
+        instead=_no_storage,
+        only_moves=True,
+        why="There is no storage to share",
+    ),
+    Rule(aten.is_set_to.default, instead=_is_set_to, only_moves=True, why="It would compare copies"),
+]
