@@ -1,13 +1,15 @@
 import ctypes
 import os
+import sys
 import warnings
 
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+import torch_dml_ops
 from torch_dml_ops import _backend, _portable
-from torch_dml_ops._directml import fallback, route
+from torch_dml_ops._directml import elementwise, fallback, route
 
 try:
     import torch_directml  # now: autograd serves only the devices that it knew at its first backward
@@ -35,12 +37,18 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "network: downloads a model")
 
 
+def may_patch(item):
+    return item.path.parent.name in ("patch", "tools") or item.path.name == "test_faults.py"
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         for marker in ("directml", "counters"):
             if marker in item.fixturenames:
                 item.add_marker(marker)
+    # The first patch() mends DirectML for good, and the operators must be right without it too.
+    items.sort(key=may_patch)
 
 
 def unavailable(reason):
@@ -48,9 +56,11 @@ def unavailable(reason):
 
 
 @pytest.fixture(autouse=True)
-def fresh_state():
+def fresh_state(request):
     torch.manual_seed(0)
     fallback._warned.clear()  # every trip through the CPU warns, and that warning is an error here
+    yield
+    assert may_patch(request.node) or "torch_dml_ops._patch.dispatcher" not in sys.modules
 
 
 @pytest.fixture(scope="session")
@@ -58,6 +68,12 @@ def directml():
     if why_no_directml:
         unavailable(f"DirectML cannot run: {why_no_directml}")
     return torch_directml.device()
+
+
+@pytest.fixture
+def patched(directml):
+    with torch_dml_ops.patch():
+        yield directml
 
 
 @pytest.fixture(params=["cpu", pytest.param("directml", marks=pytest.mark.directml)])
@@ -103,9 +119,14 @@ def counters(directml):
 @pytest.fixture
 def new_adapter(directml):
     """An adapter with nothing cached, which checks each kernel again."""
-    route.adapter_or_reason.cache_clear()
+
+    def forget():
+        route.adapter_or_reason.cache_clear()
+        elementwise.repeatable.clear()
+
+    forget()
     yield
-    route.adapter_or_reason.cache_clear()
+    forget()
 
 
 @pytest.fixture

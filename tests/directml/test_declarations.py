@@ -11,7 +11,7 @@ import pytest
 from support import ROOT
 
 from torch_dml_ops._cpu import core
-from torch_dml_ops._directml import adapter, bridge, com, d3d12, descriptors, device
+from torch_dml_ops._directml import adapter, bridge, com, d3d12, descriptors, device, elementwise, layout, reduce
 
 pytestmark = pytest.mark.toolchain
 PRELUDE = """
@@ -35,7 +35,9 @@ def layout_checks(cpp_type, declared):
             yield f"offsetof({cpp_type}, {field}) == {getattr(declared, field).offset}"
             yield from layout_checks(f"Bare<decltype({cpp_type}::{field})>", kind)
     else:
-        is_pointer = declared in (ctypes.c_void_p, ctypes.c_char_p) or issubclass(declared, ctypes._Pointer)
+        is_pointer = declared in (ctypes.c_void_p, ctypes.c_char_p) or issubclass(
+            declared, (ctypes._Pointer, ctypes._CFuncPtr)
+        )
         yield f"std::is_pointer_v<{cpp_type}> == {int(is_pointer)}"
         yield f"std::is_floating_point_v<{cpp_type}> == {int(declared in (ctypes.c_float, ctypes.c_double))}"
 
@@ -86,9 +88,14 @@ def test_carrier(declared):
     assert not compiler_errors([CARRIER], [*layout_checks(declared.__name__, declared), *sizes])
 
 
+@pytest.mark.parametrize("declared", [layout.Torch, layout.Kernel, layout.Guard], ids=lambda each: each.__name__)
+def test_guard(declared):
+    assert not compiler_errors([ROOT / "csrc/directml/guard.cpp"], layout_checks(declared.__name__, declared))
+
+
 def test_against_microsofts_headers(counters, tmp_path):
     """Python's and the carrier's structs, constants, vtable slots and interface IDs."""
-    checks, carrier, slots = [], CARRIER.read_text(), dict(com.SLOTS)
+    checks, carrier, slots = [], CARRIER.read_text() + CARRIER.with_name("layout.h").read_text(), dict(com.SLOTS)
     for name, value in (vars(descriptors) | vars(d3d12)).items():
         if name.startswith(("DML_", "D3D")):
             checks.append(f"{name} == {value}")
@@ -130,5 +137,8 @@ def test_the_shaders_constants():
     common = (ROOT / "csrc/shaders/common.hlsli").read_text()
     for dtype, number in adapter.SHADER_DTYPES.items():
         assert f"{str(dtype)[6:].upper()} = {number}" in common
+    for name, numbers in ("elementwise", elementwise.Operation), ("reduce", reduce.Reduction):
+        source = (ROOT / f"csrc/shaders/{name}.hlsl").read_text()
+        assert all(re.search(rf"\b{each.name} = {each.value}\b", source) for each in numbers)
     assert f"numthreads({adapter._GROUP_SIZE}, 1, 1)" in common
     assert f"({adapter._GROUPS_PER_ROW} * {adapter._GROUP_SIZE})" in common

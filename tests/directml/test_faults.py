@@ -8,15 +8,13 @@ import torch
 from support import ROOT, SAMPLES
 
 import torch_dml_ops as dml
-from torch_dml_ops import _mends
 from torch_dml_ops.__main__ import _results
-from torch_dml_ops._directml import bridge, descriptors, route, shader
+from torch_dml_ops._directml import bridge, descriptors, indexed, max_pool, reduce, route, scatter_add, shader  # noqa: F401 (probes)
 from torch_dml_ops._directml.adapter import Adapter
 from torch_dml_ops._directml.com import DirectMLError
 from torch_dml_ops._directml.device import BUFFERS, Device
 from torch_dml_ops._directml.probes import PROBES
 
-_mends.kernels()  # some bring shaders
 NEEDED_BY = {
     "clear": ["roi_pool_backward", "roi_pool_backward_ordered", "roi_align_backward"],
     "roi_pool": ["ROI_POOLING"],
@@ -37,6 +35,7 @@ def run_everything(device):
         index, values = torch.tensor([0, 2, 2, 1]).to(device), torch.ones(4).to(device)
         results.append(torch.zeros(3).to(device).scatter_add(0, index, values).cpu())
         results.append(((index + 39) // 41).cpu())
+        results += [values[index].cpu(), index.argmax().cpu(), torch.max_pool2d(values.view(1, 2, 2), 2).cpu()]
     return results
 
 

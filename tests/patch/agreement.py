@@ -38,7 +38,7 @@ def on_host(results):
     return [x.detach().cpu() if isinstance(x, torch.Tensor) else x for x in found]
 
 
-def difference(found, expected):
+def difference(found, expected, typical=torch.median):
     """What differs by more than rounding, or None. Rounding is a share of the value and of the typical one."""
     if len(found) != len(expected):
         return f"{len(found)} results, not {len(expected)}"
@@ -52,8 +52,8 @@ def difference(found, expected):
             return f"result {number} is {got.dtype}{list(got.shape)}, not {want.dtype}{list(want.shape)}"
         if want.is_floating_point():
             finite, share = want[want.isfinite()].double().abs(), TOLERANCES[want.dtype]
-            typical = max(finite.median().item() if finite.numel() else 0, 1)
-            bad = ~torch.isclose(got.double(), want.double(), share, share * typical, equal_nan=True)
+            scale = max(typical(finite).item() if finite.numel() else 0, 1)
+            bad = ~torch.isclose(got.double(), want.double(), share, share * scale, equal_nan=True)
         else:
             bad = got != want
         if bad.any():

@@ -325,12 +325,12 @@ def _match_schema(op, args, options):
 class Trial:
     """One call, made in the same way on either device."""
 
-    def __init__(self, op, seed):
+    def __init__(self, op, seed, dtype=None):
         pick = random.Random(f"{op} {seed}")
         fitting = _by_stem(seed).get(op._opname.removesuffix("_"))
         self.op, self.args = op, list(pick.choice(fitting)) if fitting else None
         self.options = self.args.pop() if self.args and isinstance(self.args[-1], dict) else {}
-        self.dtype = pick.choice([torch.float32] * 9 + [torch.float16] * 4 + list(HELD))
+        self.dtype = dtype or pick.choice([torch.float32] * 9 + [torch.float16] * 4 + list(HELD))
         self.has_edges, self.is_mixed, self.is_plain = (pick.random() < share for share in (0.4, 0.1, 0.45))
         self.has_edges &= op.overloadpacket not in WITHOUT_EDGES
         if "backward" in op._opname:  # autograd passes nothing but floats, and the CPU's kernels can crash on others
@@ -415,13 +415,13 @@ class Trial:
         return f"seed {self.seed}: {args} {self.options or ''} {self.described}{' with edges' * self.has_edges}"
 
 
-def trials(op, count):
+def trials(op, count, dtype=None):
     """Calls that the CPU accepts, with its results."""
     found = 0
     for seed in range(max(count * 10, 200)):
         if found == count:
             return
-        if (trial := Trial(op, seed)).args is None:
+        if (trial := Trial(op, seed, dtype)).args is None:
             continue
         try:
             like = trial.run("cpu") if outs(op) else None
@@ -434,10 +434,10 @@ def trials(op, count):
         yield trial, like, expected
 
 
-def faults(op, device, count):
+def faults(op, device, count, dtype=None):
     """How many calls ran, and what was wrong with any."""
     ran, found = 0, []
-    for trial, like, expected in trials(op, count):
+    for trial, like, expected in trials(op, count, dtype):
         ran += 1
         try:
             wrong = difference(results := trial.run(device, like), expected)

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 DTYPES = torch.float32, torch.float16, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool
 # Their results are memory that nothing has written.
 UNSET = "empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"
+WIDER = {torch.uint8: torch.float32, torch.float16: torch.float32, torch.float32: torch.float64}
 GROUPS = [
     (info, dtype)
     for info in op_db
@@ -51,8 +52,10 @@ def outcome(info, case, device, widen=False):
     def leaf(tensor):
         if tensor.dtype not in HELD or tensor.layout is not torch.strided:
             raise Unheld
-        values = tensor.detach().float() if widen and tensor.dtype is torch.float16 else tensor.detach()
-        moved = values.clone().to(device) if offset is None else strided(values, device, offset)
+        values = tensor.detach().to(WIDER.get(tensor.dtype, tensor.dtype) if widen else tensor.dtype, copy=True)
+        if offset == "contiguous":
+            values = values.contiguous()
+        moved = strided(values, device, offset) if isinstance(offset, int) else values.to(device)
         return moved.detach().requires_grad_(tensor.requires_grad)
 
     args, options = tree_map_only(torch.Tensor, leaf, ((sample.input, *sample.args), sample.kwargs))
@@ -84,10 +87,27 @@ def verdict(group, case, device):
             found = outcome(info, case, device)
         except Exception as error:
             return "raises", " ".join(f"{type(error).__name__}: {error}".split())[:200]
-        wrong = difference(found, expected)
-        if wrong and case[1] and "as_strided" not in info.name:  # some of the CPU's own kernels misread strides
-            wrong = difference(found, outcome(info, (case[0], None), "cpu"))
-        if wrong and dtype is torch.float16:  # the CPU's own rounding can be the larger error
-            wider = outcome(info, case, "cpu", widen=True)
-            wrong = difference(found, [a.to(b.dtype) for a, b in zip(wider, expected, strict=True)]) and wrong
-    return ("wrong", wrong) if wrong else ("right", "")
+        if (wrong := difference(found, expected)) and not _is_the_cpus_error(group, case, found, expected):
+            return "wrong", wrong
+    return "right", ""
+
+
+def _is_the_cpus_error(group, case, found, expected):
+    """Whether DirectML agrees with the CPU once that is given contiguous tensors, or more digits."""
+    info, dtype = group
+    if "as_strided" in info.name:
+        return False
+    if not difference(found, outcome(info, (case[0], "contiguous"), "cpu")):  # some of its kernels misread strides
+        return True
+    if dtype is torch.uint8 and ("interpolate" in info.name or "upsample" in info.name):  # it rounds after each axis
+        return (found[0] - outcome(info, case, "cpu", widen=True)[0].clamp(0, 255)).abs().max() < 0.501
+    if dtype not in (torch.float16, torch.float32):
+        return False
+    exact = [a.to(b.dtype) for a, b in zip(outcome(info, case, "cpu", widen=True), expected, strict=True)]
+    # In float16 each step of a gradient is rounded, and large terms can then cancel.
+    return not difference(found, exact, typical=torch.max if dtype is torch.float16 else torch.median)
+
+
+def names_a_limit(message):
+    """Whether an exception says what DirectML cannot do, or what torch allows only on the CPU."""
+    return any(words in message for words in ("DirectML has no", "to be on cpu"))

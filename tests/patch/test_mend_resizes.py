@@ -1,6 +1,5 @@
 """torch's own resizes and adaptive pools on DirectML, under patch()."""
 
-import warnings
 from functools import partial
 
 import pytest
@@ -27,33 +26,14 @@ CALLS = {
 }
 
 
-@pytest.fixture
-def patched(directml):
-    with dml.patch():
-        yield directml
-
-
 def value_and_gradient(call, x, grad):
     leaf = x.detach().requires_grad_()
     output = call(leaf)
     return output.detach(), torch.autograd.grad(output, leaf, grad)[0]
 
 
-def test_area_is_wrong_without_the_patch(directml):
-    def pooled():
-        return F.adaptive_avg_pool2d(ramp(5, directml), (1, 3)).flatten().tolist()
-
-    assert pooled() != pytest.approx([0.5, 2, 3.5])
-    with dml.patch():
-        assert pooled() == pytest.approx([0.5, 2, 3.5])
-
-
-@pytest.mark.parametrize("name", ["bicubic", "bilinear antialias", "bicubic antialias", "pool 3d"])
-def test_filters_go_through_the_cpu_without_the_patch(directml, counters, name):
-    x = torch.rand(2, 3, 9, 13).to(directml)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        assert counters(lambda: CALLS[name](x))["read_back"] >= x.nbytes
+def test_area_windows(patched):
+    assert F.adaptive_avg_pool2d(ramp(5, patched), (1, 3)).flatten().tolist() == pytest.approx([0.5, 2, 3.5])
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])

@@ -1,13 +1,14 @@
-"""The mends for views, writes, copies and strides: each fault without the patch, and the CPU's answer with it."""
+"""The mends for views, writes, copies and strides: each program is one that torch-directml alone gets wrong."""
 
 # ruff: noqa: F401 (the programs use these names)
 import copy
 import gc
 import io
 import os
+import random
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 
 import chains
 import psutil
@@ -15,12 +16,14 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
-from support import assert_equal, laid_out
+from hypothesis import given
+from hypothesis import strategies as st
+from support import assert_equal, laid_out, run_python, seeds
 
 import torch_dml_ops as dml
+from torch_dml_ops._directml import layout
+from torch_dml_ops._directml.adapter import Adapter
 
-# torch-directml has no unfold_backward.
-pytestmark = pytest.mark.filterwarnings("ignore:.*unfold_backward.*not currently supported on the DML backend")
 BIG = 2**40 + 3
 
 
@@ -51,13 +54,6 @@ def run(program, device):
     names = globals() | {"o": grid(device), "device": device}
     exec(program, names)
     return names.get("r", names["o"]).detach().cpu()
-
-
-def agrees(program, device):
-    with suppress(AssertionError, RuntimeError):
-        torch.testing.assert_close(run(program, device), run(program, "cpu"))
-        return True
-    return False
 
 
 FAULTS = [
@@ -131,7 +127,6 @@ FAULTS = [
 
 @pytest.mark.parametrize("program", FAULTS)
 def test_fault(directml, program):
-    assert not agrees(program, directml), "torch-directml is right without the patch"
     with dml.patch():
         torch.testing.assert_close(run(program, directml), run(program, "cpu"))
 
@@ -172,24 +167,33 @@ def test_a_copy_to_the_host_is_there_when_it_returns(directml):
 
 
 def test_a_bad_pad_is_named(directml):
-    with dml.patch(), pytest.raises(RuntimeError, match=r"pad must hold two numbers .* \[3, 4\]"):
+    with dml.patch(), pytest.raises(RuntimeError, match=r"Length of pad must be even"):
         torch.constant_pad_nd(grid(directml), [1, 1, 1])
 
 
-@pytest.mark.parametrize("mode", [nullcontext, torch.no_grad, torch.inference_mode])
-def test_tensors_from_before_the_patch_and_after_it(directml, mode):
-    def story(device, patch):
-        base = grid(device)
-        early = base[1:]
-        with patch(), mode():
-            early[0, :2] = -1
-            late = early[1].view(2, 2)
-        with mode():
-            late.neg_()
-            base.mul_(2)
-        return [each.cpu() for each in (base, early, late)]
-
-    torch.testing.assert_close(story(directml, dml.patch), story("cpu", nullcontext))
+@pytest.mark.slow
+def test_tensors_from_before_the_patch(directml):
+    done = run_python(
+        code="""
+        import torch, torch_directml, torch_dml_ops
+        def before(device):
+            base = torch.arange(12.0).view(3, 4).to(device)
+            early = base[1:]
+            return base, base.view(-1), early, early.t(), early[1:, 1:], base[0, :2]
+        def after(base, flat, early, turned, inner, first):
+            row = base[1]
+            flat.mul_(2)
+            row[0] = 5
+            turned[3].neg_()
+            inner.add_(100)
+            first.zero_()
+            return [(x.cpu(), x.storage_offset()) for x in (base, flat, early, turned, inner, first, row)]
+        views = before(torch_directml.device())
+        torch_dml_ops.patch()
+        torch.testing.assert_close(after(*views), after(*before("cpu")))
+        """
+    )
+    assert done.returncode == 0, done.stderr
 
 
 def test_a_view_is_an_inference_tensor_if_its_base_is(directml):
@@ -215,10 +219,84 @@ def test_a_write_in_the_backward_is_kept(directml):
         assert_equal(gradient(function, grid(directml)), gradient(function, grid("cpu")))
 
 
-def test_undo_gives_the_thread_its_autograd_setting_back(directml):
-    with dml.patch():
-        grid(directml).t()
+def test_a_view_leaves_view_replay_off(patched):
+    """It would make a chain of views quadratic, on the CPU too."""
+    grid(patched)[1].t()
     assert not torch._C._is_view_replay_enabled()
+
+
+def test_a_chain_of_views_costs_no_memory_and_no_work(patched, counters):
+    def chain():
+        x = whole
+        for _ in range(2000):
+            x = x[1:]
+        assert (x.storage_offset(), layout.allocation(x)) == (2000, layout.allocation(whole))
+
+    whole = torch.zeros(50_000).to(patched)
+    assert counters(chain) == {"dispatches": 0, "uploaded": 0, "read_back": 0}
+
+
+def test_two_threads_write_to_their_own_rows(patched):
+    table = torch.zeros(40, 3).to(patched)
+
+    def write(first):
+        for row in range(first, 40, 4):
+            table[torch.tensor([row, row + 2]).to(patched)] = torch.tensor([[row], [row + 2.0]]).to(patched)
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(write, range(2)))
+    assert_equal(table, torch.arange(40.0)[:, None].expand(40, 3))
+
+
+def test_an_assignment_to_rows_dispatches_only_over_them(patched, monkeypatch):
+    table, rows, new = (x.to(patched) for x in (torch.zeros(100_003, 4), torch.tensor([5, 9]), torch.ones(2, 4)))
+    table[:50][rows] = new  # the shader's first use checks it
+    threads, make_step = [], Adapter.shader
+    monkeypatch.setattr(
+        Adapter, "shader", lambda *args, **fields: threads.append(args[2]) or make_step(*args, **fields)
+    )
+    table[rows] = new
+    assert max(threads) == 8
+
+
+@given(shape=st.lists(st.integers(0, 4), max_size=4), seed=seeds, data=st.data())
+def test_the_geometry_of_a_view_is_the_cpus(patched, shape, seed, data):
+    pick, x = random.Random(seed), torch.zeros(shape)
+    order, steps = pick.sample(range(x.dim()), x.dim()), [slice(None, None, pick.choice([1, 1, 2])) for _ in shape]
+    new = data.draw(st.lists(st.sampled_from([-1, 0, 1, 2, 3, 4]), max_size=4))
+
+    def facts(x):
+        x = x[tuple(steps)].permute(order)
+        formats = [x.is_contiguous(memory_format=each) for each in (torch.contiguous_format, torch.channels_last)]
+        try:
+            view = x.view(new)
+        except RuntimeError as error:
+            return formats, str(error)
+        return (
+            formats,
+            view.shape,
+            [step for size, step in zip(view.shape, view.stride(), strict=True) if size > 1 and x.numel()],
+        )
+
+    assert facts(x.to(patched)) == facts(x)
+
+
+@pytest.mark.parametrize(
+    "geometry",
+    [([13], [1], 0), ([2], [1], 11), ([2], [-1], 5), ([-1], [1], 0), ([2, 2], [1], 0), ([2**40] * 2, [2**40] * 2)],
+)
+def test_a_view_cannot_leave_its_allocation(patched, geometry):
+    with pytest.raises(RuntimeError):
+        grid(patched).as_strided(*geometry)
+
+
+def test_our_operators_take_a_view_at_any_offset(patched):
+    x = torch.randn(2, 1, 3, 5)
+    torch.testing.assert_close(dml.resample(x.to(patched)[1:], [2, 2]).cpu(), dml.resample(x[1:], [2, 2]))
+    assert_equal(
+        dml.roi_pool(x.to(patched)[1:], torch.ones(2, 5).triu(3).to(patched)[1:], 2),
+        dml.roi_pool(x[1:], torch.ones(2, 5).triu(3)[1:], 2),
+    )
 
 
 @pytest.mark.parametrize("view", ["x[1:]", "x[1:].view(-1)", "x.t()"])
@@ -237,12 +315,6 @@ def test_chains(directml):
     """EXAMPLES=2500 runs 5,000."""
     with dml.patch():
         for seed in range(2 * int(os.environ.get("EXAMPLES", 150))):
-            chains.check(seed, directml)
-
-
-def test_chains_find_the_faults(directml):
-    with pytest.raises(AssertionError, match="seed"):
-        for seed in range(20):
             chains.check(seed, directml)
 
 

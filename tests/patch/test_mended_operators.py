@@ -2,8 +2,6 @@
 
 import math
 import operator
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -20,12 +18,6 @@ aten = torch.ops.aten
 DTYPES = [torch.float32, torch.float16, torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 REDUCTIONS = torch.sum, torch.mean, torch.prod, torch.any, torch.all
 shapes = st.lists(st.integers(1, 4), min_size=1, max_size=4)
-
-
-@pytest.fixture
-def patched(directml):
-    with dml.patch():
-        yield directml
 
 
 def values(shape, dtype=torch.float32):
@@ -111,14 +103,9 @@ FAULTS = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*not currently supported on the DML backend")
 @pytest.mark.parametrize("name", FAULTS)
-def test_a_fault_is_mended(directml, name):
-    with dml.patch():
-        assert_as_on_cpu(directml, *FAULTS[name])
-    if torch.privateuseone.device_name(directml.index).startswith("softgpu"):  # a GPU need not show it
-        with pytest.raises((AssertionError, RuntimeError)):
-            assert_as_on_cpu(directml, *FAULTS[name])
+def test_a_fault_is_mended(patched, name):
+    assert_as_on_cpu(patched, *FAULTS[name])
 
 
 LACKING = {
@@ -146,17 +133,10 @@ THROUGH_THE_CPU = {
 }
 
 
-@pytest.mark.filterwarnings("ignore:.*not currently supported on the DML backend")
 @pytest.mark.parametrize("name", THROUGH_THE_CPU)
-def test_features_stay_on_the_device(directml, counters, name):
-    x, i = torch.randn(4, 100, 100).to(directml), ROWS.to(directml)
-
-    def read_back():
-        return counters(lambda: THROUGH_THE_CPU[name](x.detach(), i))["read_back"]
-
-    assert read_back() >= x.numel()
-    with dml.patch():
-        assert read_back() < 200
+def test_features_stay_on_the_device(patched, counters, name):
+    x, i = torch.randn(4, 100, 100).to(patched), ROWS.to(patched)
+    assert counters(lambda: THROUGH_THE_CPU[name](x.detach(), i))["read_back"] < 200
 
 
 @pytest.mark.parametrize(
@@ -263,7 +243,7 @@ def test_nll_loss_of_more_float16_samples_than_float16_can_count(patched):
 @pytest.mark.parametrize("p", [0, 0.5, 1, 1.5, 2, 3, math.inf])
 @pytest.mark.parametrize("shapes", [((3, 4), (5, 4)), ((2, 1, 3, 2), (3, 30, 2)), ((3, 4), (0, 4)), ((3, 0), (2, 0))])
 def test_cdist(patched, monkeypatch, p, shapes):
-    monkeypatch.setattr("torch_dml_ops._mends.cdist._DIFFERENCES_AT_ONCE", 40)
+    monkeypatch.setattr("torch_dml_ops._patch.rules.products._DIFFERENCES_AT_ONCE", 40)
     a, b = (values(shape) % 4 for shape in shapes)  # with ties, and distances of 0
     mode = "donot_use_mm_for_euclid_dist"
     assert_as_on_cpu(patched, with_gradient(lambda a, b: torch.cdist(a, b, p, mode)), a, b, rtol=1e-4, atol=1e-4)
@@ -291,7 +271,6 @@ def test_operators_that_had_no_kernel(patched, name):
     assert_as_on_cpu(patched, with_gradient(LACKING[name]), torch.randn(3, 4, 5), rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.filterwarnings("ignore:torch_dml_ops. max_pool2d.*dilation")
 @pytest.mark.parametrize("window", [(2,), (3, 2), (3, 2, 1), (2, 2, 1), ((2, 3), (3, 1), (1, 0)), (2, 1, 0, 2)])
 @pytest.mark.parametrize("ceil_mode", [False, True])
 def test_max_pool(patched, window, ceil_mode):
@@ -336,29 +315,9 @@ def test_flip(patched):
     assert_as_on_cpu(patched, lambda x: (x.flip(-1), x.flip(0, -1), x.flip(()), x[:0].flip(-1), x[1, 1].flip(0)), X)
 
 
-@pytest.mark.filterwarnings("ignore:.*not currently supported on the DML backend")
+@pytest.mark.filterwarnings("ignore:torch_dml_ops. (median|kthvalue)")
 def test_an_out_that_comes_back_from_the_cpu(patched):
     assert_as_on_cpu(patched, lambda x: (torch.eye(3, device=x.device), x.median(1), x.kthvalue(2)), X)
-
-
-@pytest.mark.parametrize(
-    "fault",
-    [
-        "x.flip(-1)",
-        "torch.nn.functional.layer_norm(x, (2,), x.requires_grad_()[0], x[1].detach()).sum().backward()",
-        "assert torch.eye(2, device=x.device).numel()",  # on Windows these three crash first
-        "assert x.median(1).values.numel()",
-        "assert x.kthvalue(2).values.numel()",
-    ],
-)
-@pytest.mark.slow
-def test_a_fatal_fault_is_there_without_the_patch(directml, fault):
-    if not torch.privateuseone.device_name(directml.index).startswith("softgpu"):
-        pytest.skip("it would remove a real device")
-    setup = "import torch, torch_directml; x = torch.rand(2, 2).to(torch_directml.device()); print(1, flush=True)"
-    run = subprocess.run([sys.executable, "-c", f"{setup}; {fault}; x.cos().cpu()"], capture_output=True, timeout=120)
-    assert run.stdout.startswith(b"1")
-    assert run.returncode
 
 
 INTEGER_ARITHMETIC = [
@@ -424,7 +383,7 @@ def test_tensors_without_elements(patched, shape):
     assert_as_on_cpu(patched, lambda x: list(calls(x)), torch.zeros(shape))
 
 
-@pytest.mark.filterwarnings("ignore:.*not currently supported on the DML backend")
+@pytest.mark.filterwarnings("ignore:torch_dml_ops. cumprod")
 def test_what_was_right_stays_right_with_the_patch_and_after_it(directml):
     def calls(x, i):
         yield from (1 - x, 2 - i, torch.rsub(x, x), x * 2, x / 2, x + 1, -x, i // 2, i % 2, x % 2, x > 0, x.flip(0))
@@ -437,6 +396,7 @@ def test_what_was_right_stays_right_with_the_patch_and_after_it(directml):
 
 
 @pytest.mark.parametrize("dtype", [*DTYPES, torch.float64])
+@pytest.mark.filterwarnings("ignore:torch_dml_ops.*float64")
 def test_casts_to_bytes(patched, dtype):
     x = torch.tensor([0, 0.5, 1, 99.9, 255, 256, 300, -3]).to(dtype)
     assert_as_on_cpu(patched, lambda x: (x.byte(), x.bool(), x[2].byte(), x[:0].bool()), x)
@@ -444,6 +404,7 @@ def test_casts_to_bytes(patched, dtype):
 
 @pytest.mark.parametrize("source", [torch.uint8, torch.bool])
 @pytest.mark.parametrize("target", [*DTYPES, torch.float64])
+@pytest.mark.filterwarnings("ignore:torch_dml_ops.*float64")
 def test_casts(patched, source, target):
     x = torch.arange(255 if target is not torch.int8 else 126).view(3, -1).to(source)
     assert_as_on_cpu(
@@ -535,7 +496,6 @@ def test_bad_input_raises_as_on_the_cpu_and_writes_nothing(patched, call):
         lambda x, i: F.nll_loss(x, i[:, 0]),
         lambda x, i: torch.cdist(x, x, 1),
         lambda x, i: x.unique(),
-        lambda x, i: (i / i).unique(),
     ],
 )
 def test_the_way_through_the_cpu_warns(patched, call):

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support import assert_equal, detector_inputs, run_python
+from support import detector_inputs, run_python
 from torchvision.models.detection import FasterRCNN
 from torchvision.models.detection.rpn import AnchorGenerator
 from torchvision.models.detection.transform import GeneralizedRCNNTransform
@@ -53,7 +53,7 @@ def test_the_mends_load_with_the_first_patch_and_leave_the_cpu_its_aten_kernels(
     done = run_python(
         code="""
         import sys, torch, torch_dml_ops
-        assert "torch_dml_ops._mends" not in sys.modules
+        assert "torch_dml_ops._patch.rules" not in sys.modules
         names = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
 
         def kernels():
@@ -71,14 +71,6 @@ def test_the_mends_load_with_the_first_patch_and_leave_the_cpu_its_aten_kernels(
         """
     )
     assert done.returncode == 0, done.stderr
-
-
-def test_no_mend_takes_the_derivative_from_a_composite(directml):
-    """A kernel for an operator that autograd decomposes would end that, for good."""
-    from torch_dml_ops import _mends
-
-    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    assert not [name for name in _mends.kernels() if has_kernel(name, "CompositeImplicitAutograd")]
 
 
 @pytest.mark.slow
@@ -180,18 +172,53 @@ def test_resizes(directml, axes, options, mode, align):
         torch.testing.assert_close(value_and_gradient(resize, x.to(directml)), value_and_gradient(resize, x))
 
 
-def test_rcnn_transform_is_corrected_and_restored(directml):
+def test_rcnn_transform_stays_corrected(directml):
     transform = GeneralizedRCNNTransform(64, 128, [0.4, 0.5, 0.6], [0.2, 0.3, 0.4]).eval()
     image = torch.rand(3, 45, 70)
 
     def on(device):
         return transform([image.to(device)])[0].tensors.cpu()
 
-    stock = on(directml)
-    assert (stock - on("cpu")).abs().max() > 0.1
-    with dml.patch():
-        torch.testing.assert_close(on(directml), on("cpu"), rtol=0, atol=1e-4)
-    assert_equal(on(directml), stock)
+    dml.patch().undo()
+    torch.testing.assert_close(on(directml), on("cpu"), rtol=0, atol=1e-4)
+
+
+def test_a_backward_after_the_block_is_right(directml):
+    def gradient(device):
+        leaf = x.to(device, copy=True).requires_grad_()
+        with dml.patch():
+            loss = F.interpolate(leaf, (9, 11), mode="bilinear").square().sum()
+        loss.backward()
+        return leaf.grad.cpu()
+
+    x = torch.randn(2, 3, 4, 5)
+    torch.testing.assert_close(gradient(directml), gradient("cpu"))
+
+
+@pytest.mark.slow
+def test_ctrl_c_in_the_first_patch(our_device):
+    """At a registration early on, and if there are so many, at a later one too."""
+    done = run_python(
+        our_device,
+        code="""
+        import contextlib, itertools, sys, torch, torch_dml_ops
+        from torch_dml_ops._patch import registry
+        count, library = itertools.count(), registry._library
+        def interrupted(namespace):
+            if next(count) in (2, 150):
+                raise KeyboardInterrupt
+            return library(namespace)
+        registry._library = interrupted
+        for _ in range(2):
+            with contextlib.suppress(KeyboardInterrupt):
+                torch_dml_ops.patch()
+        torch_dml_ops.patch()
+        assert next(count) > 5
+        x = torch.tensor([1.0, 2, 6]).to(sys.argv[1])
+        assert (x.var().item(), (x + x).tolist()) == (7, [2, 4, 12])
+        """,
+    )
+    assert done.returncode == 0, done.stderr
 
 
 class PoolOneLevel(torchvision.ops.MultiScaleRoIAlign):
@@ -199,8 +226,6 @@ class PoolOneLevel(torchvision.ops.MultiScaleRoIAlign):
         return RoIPool(self.output_size, 1 / 8)(features["0"], boxes)
 
 
-# torch-directml sends other parts of the detector, such as nms, through the CPU.
-@pytest.mark.filterwarnings("ignore:.*not currently supported on the DML backend")
 def test_faster_rcnn_trains_without_leaving_the_gpu_to_pool_or_resize(directml):
     backbone = torch.nn.Conv2d(3, 8, 8, 8)
     backbone.out_channels = 8

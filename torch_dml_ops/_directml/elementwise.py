@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from enum import IntEnum
 
 import torch
@@ -15,6 +15,8 @@ from .route import on_adapter
 from .strided import TYPES, Walk, constants, walk
 
 Operand = Tensor | float  # a number is within the range of the common dtype
+# The plans of calls that needed nothing else, by their operations, numbers and `layout.signature`.
+repeatable: dict[Hashable, Plan] = {}
 
 
 class Operation(IntEnum):

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from ..._directml import layout
 from ..._directml.adapter import CACHED_OPERATORS
-from ..._directml.bridge import Plan
-from ..._directml.elementwise import Operand, Operation, compute, plan_for
+from ..._directml.elementwise import Operand, Operation, compute, plan_for, repeatable
 from ..call import Call
 from ..envelope import FLOAT32, Envelope
 from ..repairs import contiguous, flatten, promote
@@ -49,9 +48,6 @@ def common_dtype(first: Operand, *others: Operand) -> torch.dtype:
     return reduce(torch.promote_types, [torch.result_type(ranked[0], each) for each in ranked])
 
 
-_plans: dict[tuple[Any, ...], Plan] = {}  # for calls that needed nothing but their plan
-
-
 def apply(
     operation: Operation, dtype: torch.dtype, *operands: Operand, out: Tensor | None, gives: torch.dtype | None = None
 ) -> Tensor:
@@ -73,7 +69,7 @@ def apply(
             else tensors[0].new_empty(shape, dtype=dtype)
         )
     key = operation, dtype, layout.signature(out._cdata, *impls), *numbers
-    if plan := _plans.get(key):
+    if plan := repeatable.get(key):
         plan.on_views(out._cdata, *impls)
         return out
 
@@ -89,9 +85,9 @@ def apply(
     ready = [readable_while_writing(out, x) if _is_on_device(x) else number_as(x, dtype) for x in operands]
     compute(out, operation, dtype, *ready)
     if out.numel() and not is_resized and all(a is b for a, b in zip(ready, operands, strict=True) if _is_on_device(b)):
-        if len(_plans) >= CACHED_OPERATORS:
-            _plans.clear()
-        _plans[key] = plan_for(out, operation, dtype, *ready)
+        if len(repeatable) >= CACHED_OPERATORS:
+            repeatable.clear()
+        repeatable[key] = plan_for(out, operation, dtype, *ready)
     return out
 
 

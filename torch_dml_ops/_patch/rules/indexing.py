@@ -226,7 +226,7 @@ def _index_put_(
     if masks and values.numel() == 1 and not accumulate:
         if len(indices) == 1 and masks[0].shape == input.shape[: masks[0].dim()]:  # nothing to read back
             mask = masks[0].bool().view([*masks[0].shape, *[1] * (input.dim() - masks[0].dim())])
-            return input.masked_fill_(mask, values.view(()))
+            return input.masked_fill_(mask.to(input.device), values.view(()))
         values = values.to(input.dtype)  # as torch, which fills then
     require(values.dtype is input.dtype)
     places = _selection(input, given := _coordinates(input, indices))

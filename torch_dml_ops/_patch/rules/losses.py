@@ -38,6 +38,8 @@ def _classes_and_weights(
 def _nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
 ) -> tuple[Tensor, Tensor]:
+    if input.dim() > 1 and not target.numel() and target.shape == (len(input), *input.shape[2:]):
+        return _reduced(input.new_empty(target.shape), reduction, input.dtype), input.new_zeros(())
     classes, weights, ignored = _classes_and_weights(input, target, weight, ignore_index)
     picked = gather_at(input.reshape(len(classes), -1, classes.shape[2]), 1, classes).float()
     losses, total_weight = (-picked * weights).masked_fill(ignored, 0), weights.sum()

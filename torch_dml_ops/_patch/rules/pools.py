@@ -36,7 +36,7 @@ def _window(
 
 def _max_pool(input: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     window, pooled = required(_window(input, *options))
-    require(input.is_floating_point() or input.dtype is torch.uint8)
+    require(input.dtype is not torch.bool)
     return max_pool(input, pooled, window)
 
 

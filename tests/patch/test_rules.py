@@ -1,0 +1,230 @@
+"""The table is whole, and every rule agrees with the CPU on both sides of its envelope."""
+
+import dataclasses
+import os
+import runpy
+import sys
+from collections import Counter
+
+import calls
+import pytest
+import torch
+from support import ROOT, run_python
+
+from torch_dml_ops._directml import fallback, layout
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:torch_dml_ops.*through the CPU")
+aten = torch.ops.aten
+COUNT = max(int(os.environ.get("EXAMPLES", 150)) // 10, 3)  # calls of each operator
+FAMILIES = sorted(path.stem for path in (ROOT / "torch_dml_ops/_patch/rules").glob("[!_]*.py"))
+# These have no values to compare, or no kernel on the CPU. Tests in this folder call them by name or through a layer.
+NOT_GENERATED = "empty", "empty_strided", "_to_sparse", "set_.source_Storage", "_thnn_fused_"
+
+
+@pytest.fixture
+def rules(patched):
+    from torch_dml_ops._patch import rules
+
+    return rules
+
+
+def test_every_kernel_of_torch_directml_has_a_rule(rules):
+    names = {op.name() for op in rules.table()}
+    theirs = [name for name in torch._C._dispatch_get_all_op_names() if name.startswith("aten::")]
+    theirs = [name for name in theirs if "RegisterPrivateUse1" in torch._C._dispatch_dump(name)]
+    assert len(theirs) == 296
+    assert not set(theirs) - names
+
+
+def test_no_rule_takes_the_derivative_from_a_composite(rules):
+    """A kernel for an operator that autograd decomposes would end that, for good."""
+    has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
+    composites = [rule for op, rule in rules.table().items() if has_kernel(op.name(), "CompositeImplicitAutograd")]
+    assert all(rule.borrowed for rule in composites)
+
+
+def test_a_second_rule_is_an_error(rules, monkeypatch):
+    monkeypatch.setattr(rules.pools, "RULES", [*rules.pools.RULES, rules.Rule(aten.mm.out, why="")])
+    with pytest.raises(ValueError, match=r"aten\.mm\.out has two rules"):
+        rules.table.__wrapped__()
+
+
+def test_the_page_of_rules_is_current(rules):
+    page = runpy.run_path(str(ROOT / "scripts/write_rules.py"))["page"]()
+    assert page == (ROOT / "docs/rules.md").read_text("utf-8"), "run scripts/write_rules.py"
+
+
+def verdicts_of(rule, op, monkeypatch):
+    """Counts the calls of this operator that the envelope lets in, and those that it keeps out."""
+    counts, refusal = Counter(), type(rule.stock).refusal
+
+    def counted(envelope, call, with_outs=True):
+        reason = refusal(envelope, call, with_outs)
+        counts["outside" if reason else "inside"] += call.op is op and with_outs
+        return reason
+
+    monkeypatch.setattr(type(rule.stock), "refusal", counted)
+    layout.native.dml_forget_verdicts()
+    return counts
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_generated_calls(rules, patched, monkeypatch, family):
+    problems = []
+    for rule in getattr(rules, family).RULES:
+        for op in rule.operators():
+            if op.namespace != "aten" or op.name()[6:].startswith(NOT_GENERATED):
+                continue
+            with monkeypatch.context() as context:
+                verdicts = verdicts_of(rule, op, context) if rule.stock else None
+                ran, faults = calls.faults(op, patched, max(COUNT * 3, 30) if rule.stock else COUNT)
+            problems += [f"{op}: {each}" for each in faults] + [f"{op} has no call in calls.py"] * (not ran)
+            if verdicts is not None and not (verdicts["inside"] and verdicts["outside"]):
+                problems.append(f"{op} was tried on one side of its envelope: {verdicts}")
+    assert not problems, "\n".join(problems)
+
+
+@pytest.mark.slow
+def test_float16_inside_the_envelopes_of_an_adapter_that_overflows(rules, patched, monkeypatch):
+    """The test device saturates, so these kernels would otherwise never meet float16."""
+    from torch_dml_ops._patch import envelope
+
+    monkeypatch.setitem(envelope._saturating, patched, False)
+    monkeypatch.setitem(calls.EDGES, torch.float16, [0.0, 1.0])
+    layout.native.dml_forget_verdicts()
+    try:
+        ops = [op for op, rule in rules.table().items() if rule.stock and rule.stock.may_overflow]
+        assert not [(op, each) for op in ops for each in calls.faults(op, patched, 3 * COUNT, torch.float16)[1]]
+    finally:
+        layout.native.dml_forget_verdicts()
+
+
+@pytest.mark.parametrize(
+    ("op", "wider"),
+    [
+        (aten.gelu.out, {"strided": ["self"]}),
+        (aten.mul.out, {"dtypes": [torch.float32, torch.float16, torch.int64]}),
+        (aten.sum.IntList_out, {"when": None}),
+        (aten.bmm.out, {"may_overflow": False}),
+    ],
+    ids=str,
+)
+def test_a_wrongly_widened_envelope_is_found(rules, patched, op, wider):
+    from torch_dml_ops._patch.dispatcher import install_rule
+
+    if not torch.privateuseone.device_name(patched.index).startswith("softgpu"):
+        pytest.skip("a GPU need not show these faults")
+    rule = rules.table()[op]
+    try:
+        install_rule(dataclasses.replace(rule, stock=dataclasses.replace(rule.stock, **wider)), op)
+        assert calls.faults(op, patched, 120)[1]
+    finally:
+        install_rule(rule, op)
+
+
+def test_a_repeated_call_inside_its_envelope_runs_no_python(patched, monkeypatch):
+    from torch_dml_ops._patch.envelope import Envelope
+
+    x = torch.rand(4, 4).to(patched)
+
+    def work():
+        return (x @ x.t() + x[1]).sum(1).view(2, 2).cpu()
+
+    expected, frames = work(), []
+    monkeypatch.delattr(Envelope, "refusal")
+    sys.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_name) if event == "call" else None)
+    try:
+        found = work()
+    finally:
+        sys.setprofile(None)
+    assert frames == ["work"]
+    assert torch.equal(found, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.complex64, torch.uint16, torch.float8_e5m2])
+def test_a_dtype_that_directml_lacks_is_named(patched, dtype):
+    x = torch.ones(4).to(patched)
+    for call in lambda: torch.empty(2, dtype=dtype, device=patched), lambda: x.to(dtype), lambda: x.view(dtype):
+        with pytest.raises(NotImplementedError, match=f"DirectML has no {dtype}"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: x.new_empty(-1), "negative dimension"),
+        (lambda x: x.new_empty(2**16, 2**16), r"under 2\^31 elements"),
+        (lambda x: x.new_empty_strided([2, 2], [1]), "dimensionality"),
+        (lambda x: x.to("privateuseone:99"), "there is no privateuseone:99"),
+        (lambda x: x.to_sparse(), "no sparse tensors"),
+        (lambda x: x.set_(torch.UntypedStorage(16)), "cannot take a storage"),
+        (lambda x: x + torch.ones(4), "same device"),
+        (lambda x: x[1:].copy_(x[:-1]), "single memory location"),
+    ],
+)
+def test_what_cannot_be_done_is_named(patched, call, message):
+    with pytest.raises(RuntimeError, match=message):
+        call(torch.ones(4).to(patched))
+
+
+def test_new_tensors_have_the_cpus_strides(patched):
+    def made(device):
+        x = torch.empty(2, 3, 4, 5, device=device, memory_format=torch.channels_last)
+        return [
+            each.stride() for each in (x, x.clone(), x.contiguous(), torch.empty_strided([2, 3], [1, 7], device=device))
+        ]
+
+    assert made(patched) == made("cpu")
+
+
+def test_a_trip_through_the_cpu_warns_once_and_is_recorded(patched):
+    x, before = torch.rand(5).to(patched), fallback.bytes_read.copy()
+    with pytest.warns(RuntimeWarning, match="cummax.* through the CPU.*no kernel") as caught:
+        for _ in range(2):
+            torch.testing.assert_close(x.cummax(0).values.cpu(), x.cpu().cummax(0).values)
+    assert len(caught) == 1
+    assert list((fallback.bytes_read - before).values()) == [40]
+
+
+def test_an_operator_that_is_defined_later_goes_the_same_way(patched):
+    library = torch.library.Library("defined_later", "DEF")
+    library.define("double_(Tensor(a!) x) -> Tensor(a!)")
+    library.impl("double_", lambda x: x.mul_(2), "CPU")
+    x = torch.ones(2, 2).to(patched)
+    with pytest.warns(RuntimeWarning, match="double_ goes through the CPU"):
+        torch.ops.defined_later.double_(x[1])
+    assert x.tolist() == [[1, 1], [2, 2]]
+
+
+def test_the_cpus_autocast_does_not_reach_a_trip(patched):
+    x = torch.rand(3, 3, dtype=torch.float64).to(patched)
+    with torch.autocast("cpu"):
+        assert torch.linalg.matrix_power(x.float(), 2).dtype is torch.float32
+        assert torch.conv3d(*[x.float().view(1, 1, 1, 3, 3)] * 2).dtype is torch.float32
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("names", "trips"),
+    [("gelu, aten::mm.out,roll where", "gelu mm roll where"), ("1", "copy_ where"), ("gelus", None)],
+)
+def test_the_variable_forces_operators_through_the_cpu(directml, names, trips):
+    done = run_python(
+        env=os.environ | {fallback.FORCE_VARIABLE: names},
+        code="""
+        import torch, torch_directml, torch_dml_ops
+        from torch_dml_ops._directml import fallback
+        torch_dml_ops.patch()
+        def work(x):
+            x[1:, 1] = x[0, 1:]
+            return torch.where(x > 0, torch.nn.functional.gelu(x) @ x, x.roll(1)).long().cpu()
+        x = torch.randn(3, 3) * 9
+        torch.testing.assert_close(work(x.to(torch_directml.device())), work(x))
+        print(*sorted({trip.operator for trip in fallback.calls}))
+        """,
+    )
+    if trips is None:
+        assert "names ['gelus']" in done.stderr
+    else:
+        assert done.returncode == 0, done.stderr
+        assert set(done.stdout.split()) == set(trips.split())
