@@ -4,7 +4,7 @@ import pytest
 import torch
 import torchvision
 from boxes import random_boxes
-from support import assert_equal, detector_inputs
+from support import assert_equal, detector_inputs, float_dtypes
 from torchvision import ops
 
 import torch_dml_ops as dml
@@ -104,3 +104,45 @@ def test_pytorchs_tools_work_under_the_patch(convert):
     torch._dynamo.reset()
     with dml.patch():
         torch.testing.assert_close(convert()(*args), expected)
+
+
+def near_copies_in_80_classes(dtype, device="cpu"):
+    boxes = torch.tensor([[800.0, 800, 896, 896], [804, 804, 900, 900]]).repeat(80, 1)
+    scores, classes = torch.arange(160.0, 0, -1), torch.arange(160) // 2
+    return boxes.to(dtype).to(device), scores.to(dtype).to(device), classes.to(device), 0.5
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_batched_nms_keeps_classes_apart_in_16_bits(our_device, dtype):
+    if dtype not in float_dtypes(our_device):
+        pytest.skip("torch-directml has no bfloat16")
+    with dml.patch():
+        assert ops.batched_nms(*near_copies_in_80_classes(dtype, our_device)).tolist() == list(range(0, 160, 2))
+
+
+def test_batched_nms_in_16_bits_under_pytorchs_tools():
+    args = near_copies_in_80_classes(torch.bfloat16)
+    with dml.patch():
+        traced = torch.jit.trace(lambda *tensors: ops.batched_nms(*tensors, 0.5), args[:3])
+        assert len(traced(*args[:3])) == len(torch.jit.script(ops.batched_nms)(*args)) == 80
+        with torch.autocast("cpu"):
+            assert len(ops.batched_nms(*args)) == 80
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x: ops.nms(x[0, 0, 0], x[0, 0, 0], 0.5), ValueError, "boxes must be"),
+        (lambda x: ops.nms(x[0, 0].T, x[0, 0, :, 0], 0.5), ValueError, "scores"),
+        (lambda x: ops.nms(x[0, 0].T.long(), x[0, 0, 0], 0.5), TypeError, "boxes must have"),
+        (lambda x: ops.roi_align(x[0], x[0, 0], 2), ValueError, "input must have 4"),
+        (lambda x: ops.roi_align(x[0, 0, 0], x[0, 0], 0), ValueError, "input must have 4"),
+        (lambda x: ops.roi_align(x.long(), x[0, 0], 2), TypeError, "input must have one of"),
+        (lambda x: ops.roi_pool(x, x[0, 0], -1), ValueError, "output_size"),
+        (lambda x: ops.roi_pool(x.long(), x[0, 0], 2), TypeError, "input must have one of"),
+    ],
+)
+def test_a_bad_argument_is_also_the_runtime_error_that_torchvision_raises(our_device, call, error, message):
+    with dml.patch(), pytest.raises(RuntimeError, match=message) as caught:
+        call(torch.zeros(1, 1, 4, 5).to(our_device))
+    assert isinstance(caught.value, error)

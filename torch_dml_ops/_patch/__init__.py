@@ -48,8 +48,10 @@ def _divert_on_the_cpu(name: str, kernel: Callable[..., Any]) -> None:
 def _install() -> str | None:
     """Returns why DirectML is left as it is, if it is. Each step can be repeated, in case Ctrl-C stops it."""
     # Imported now, because on a later import they would register their kernels over ours.
-    for name, kernel in torchvision.KERNELS.items() if _imports("torchvision") else ():
-        _divert_on_the_cpu(name, kernel)
+    if _imports("torchvision"):
+        torchvision.widen_batched_nms()
+        for name, kernel in torchvision.KERNELS.items():
+            _divert_on_the_cpu(name, kernel)
     if not _imports("torch_directml"):
         return None
     if not (refusal := why_untested()):
