@@ -9,7 +9,7 @@ import torch
 
 from .cache import cache_by_bytes
 from .sampling import Axis, Rule
-from .tables import Table, running_total, runs
+from .tables import Table, blocks, joined, running_total, weights_in_blocks
 
 _LONGEST_STEP = 2.0**64  # takes every later sample past the end, yet overflows no float32
 
@@ -26,8 +26,8 @@ def _step(axis: Axis, coordinates: str, real: Any) -> Any:
     return real(min(1 / axis.scale, _LONGEST_STEP)) if axis.scale else real(axis.cells) / real(axis.samples)
 
 
-def _positions(axis: Axis, coordinates: str, real: Any) -> np.ndarray:
-    step, samples = _step(axis, coordinates, real), np.arange(axis.samples, dtype=real)
+def _positions(axis: Axis, samples: np.ndarray, coordinates: str, real: Any) -> np.ndarray:
+    step, samples = _step(axis, coordinates, real), samples.astype(real)
     if coordinates != "half_pixel":
         return step * samples
     # The product of two floats is exact in a double, so that rounds once, as a fused operation does.
@@ -39,25 +39,27 @@ def _cubic(a: float, distance: np.ndarray) -> np.ndarray:
     return np.where(distance < 1, near, far * (distance < 2))
 
 
-def _nearest_table(axis: Axis, coordinates: str, real: Any) -> Table:
-    positions = np.maximum(_positions(axis, coordinates, np.float32), 0) + (0 if coordinates == "asymmetric" else 0.5)
+def _nearest_table(axis: Axis, samples: np.ndarray, coordinates: str, real: Any) -> Table:
+    positions = np.maximum(_positions(axis, samples, coordinates, np.float32), 0) + (
+        0 if coordinates == "asymmetric" else 0.5
+    )
     cells = np.minimum(positions, np.float32(axis.cells - 1)).astype(np.int32)
-    return Table(axis.cells, cells, np.arange(axis.samples + 1, dtype=np.int32), np.ones(axis.samples, real))
+    return Table(axis.cells, cells, np.arange(len(cells) + 1, dtype=np.int32), np.ones(len(cells), real))
 
 
-def _linear_table(axis: Axis, coordinates: str, real: Any) -> Table:
-    positions = np.minimum(np.maximum(_positions(axis, coordinates, real), 0), real(axis.cells - 1))
+def _linear_table(axis: Axis, samples: np.ndarray, coordinates: str, real: Any) -> Table:
+    positions = np.minimum(np.maximum(_positions(axis, samples, coordinates, real), 0), real(axis.cells - 1))
     fractions, cells = positions - np.floor(positions), positions.astype(np.int32)
     pairs = int(cells.searchsorted(np.int32(axis.cells - 1)))  # the rest lie on the last cell
-    weights = np.ones(axis.samples + pairs, real)
+    weights = np.ones(len(cells) + pairs, real)
     weights[: 2 * pairs : 2], weights[1 : 2 * pairs : 2] = 1 - fractions[:pairs], fractions[:pairs]
-    starts = np.arange(axis.samples + 1, dtype=np.int32)
+    starts = np.arange(len(cells) + 1, dtype=np.int32)
     return Table(axis.cells, cells, starts + np.minimum(starts, pairs), weights)
 
 
-def _cubic_table(axis: Axis, coordinates: str, real: Any) -> Table:
+def _cubic_table(axis: Axis, samples: np.ndarray, coordinates: str, real: Any) -> Table:
     """Four taps, of which those past an edge fall on its cell."""
-    positions = np.minimum(_positions(axis, coordinates, real), real(axis.cells))[:, None]
+    positions = np.minimum(_positions(axis, samples, coordinates, real), real(axis.cells))[:, None]
     taps = np.floor(positions).astype(np.int32) + np.arange(-1, 3, dtype=np.int32)
     cells = taps.clip(0, axis.cells - 1)
     first, starts = cells[:, 0].copy(), running_total(cells[:, 3] + 1 - cells[:, 0])
@@ -66,34 +68,37 @@ def _cubic_table(axis: Axis, coordinates: str, real: Any) -> Table:
     return Table(axis.cells, first, starts, weights.astype(real))
 
 
-def _area_table(axis: Axis, coordinates: str, real: Any) -> Table:
-    edges = np.arange(axis.samples + 1, dtype=np.int64) * axis.cells
-    first = edges[:-1] // axis.samples
-    counts = -(-edges[1:] // axis.samples) - first
+def _area_table(axis: Axis, samples: np.ndarray, coordinates: str, real: Any) -> Table:
+    first = samples * axis.cells // axis.samples
+    counts = -(-(samples + 1) * axis.cells // axis.samples) - first
     return Table(
         axis.cells, first.astype(np.int32), running_total(counts), np.repeat((1 / counts).astype(real), counts)
     )
 
 
 def _antialiased_table(
-    radius: int, weigh: Callable[[np.ndarray], np.ndarray], axis: Axis, coordinates: str, real: Any
+    radius: int, weigh: Callable[[np.ndarray], np.ndarray], axis: Axis, samples: np.ndarray, coordinates: str, real: Any
 ) -> Table:
     """The filter stretches with the step, and is cut off at the edges. Cell j's centre is at j + 0.5."""
-    step, samples = _step(axis, coordinates, real), np.arange(axis.samples, dtype=real)
+    step, samples = _step(axis, coordinates, real), samples.astype(real)
     centres = (step * samples + 0.5 if coordinates == "asymmetric" else step * (samples + 0.5)).astype(np.float64)
     stretch = max(float(step), 1.0)
     first, end = ((centres + side * radius * stretch + 0.5).clip(0, axis.cells).astype(np.int32) for side in (-1, 1))
     if coordinates != "align_corners":  # a sample past the edge repeats it
         past = centres > axis.cells
         centres[past], first[past] = axis.cells - 0.5, axis.cells - 1
-    counts = end - first
-    starts = running_total(counts)
-    weights = weigh(np.abs(runs(first, starts) - np.repeat(centres - 0.5, counts)) / stretch)
-    weights /= np.repeat(np.add.reduceat(weights, starts[:-1]), counts)
-    return Table(axis.cells, first, starts, weights.astype(real))
+    starts = running_total(end - first)
+    weights, sums = np.empty(starts[-1], real), np.zeros(len(first))
+    for block, outputs, cells in weights_in_blocks(first, starts):
+        weights[block] = weigh(np.abs(cells - (centres[outputs] - 0.5)) / stretch)
+        sums += np.bincount(outputs, weights[block], len(sums))
+    for block, outputs, _ in weights_in_blocks(first, starts):
+        weights[block] /= sums[outputs]
+    return Table(axis.cells, first, starts, weights)
 
 
-_TABLES: dict[str, Callable[[Axis, str, Any], Table]] = {
+# Each gives the table of some neighbouring samples.
+_TABLES: dict[str, Callable[[Axis, np.ndarray, str, Any], Table]] = {
     "nearest": _nearest_table,
     "linear": _linear_table,
     "cubic": _cubic_table,
@@ -109,7 +114,9 @@ def table_of(axis: Axis, rule: Rule, adjoint: bool, dtype: torch.dtype) -> Table
     """With weights in the dtype that `dtype` is summed in."""
     if adjoint:
         return table_of(axis, rule, False, dtype).transposed()
-    return _TABLES[rule.mode](axis, rule.coordinates, np.float64 if dtype is torch.float64 else np.float32)
+    real = np.float64 if dtype is torch.float64 else np.float32
+    runs = (np.arange(block.start, block.stop, dtype=np.int64) for block in blocks(axis.samples))
+    return joined([_TABLES[rule.mode](axis, samples, rule.coordinates, real) for samples in runs])
 
 
 def tables_of(axes: Sequence[Axis], rule: Rule, adjoint: bool, dtype: torch.dtype) -> dict[int, Table]:

@@ -1,9 +1,15 @@
 """An axis of a resample as a banded matrix, which is all that a kernel needs to know of it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
+
+_BLOCK = 2**15  # a table is worked out so many values at a time, which bounds NumPy's temporaries
+
+
+def blocks(count: int) -> Iterator[slice]:
+    return (slice(start, min(start + _BLOCK, count)) for start in range(0, count, _BLOCK))
 
 
 def running_total(counts: np.ndarray) -> np.ndarray:
@@ -15,6 +21,15 @@ def running_total(counts: np.ndarray) -> np.ndarray:
 def runs(first: np.ndarray, starts: np.ndarray) -> np.ndarray:
     """Counts up from first[i], in the places from starts[i] to starts[i + 1]."""
     return np.arange(starts[-1], dtype=np.int32) + np.repeat(first - starts[:-1], np.diff(starts))
+
+
+def weights_in_blocks(first: np.ndarray, starts: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
+    """Each block of a table's weights, with the output and the input that each weight joins."""
+    for block in blocks(int(starts[-1])):
+        low, high = starts.searchsorted(np.array([block.start, block.stop - 1], np.int32), "right")
+        edges = starts[low - 1 : high + 1].clip(block.start, block.stop)
+        outputs = np.repeat(np.arange(low - 1, high), edges[1:] - edges[:-1])
+        yield block, outputs, np.arange(block.start, block.stop) + (first[outputs] - starts[outputs])
 
 
 class Table(NamedTuple):
@@ -43,12 +58,17 @@ class Table(NamedTuple):
 
     def transposed(self) -> "Table":
         """The adjoint. It is banded too, because neither end of a window ever moves back."""
-        inputs = np.arange(self.inputs, dtype=np.int32)
-        first = np.searchsorted(self.first + self.counts, inputs, "right").astype(np.int32)
-        counts = np.searchsorted(self.first, inputs, "right") - first
-        starts = running_total(counts)
-        places = (self.starts[:-1] - self.first)[runs(first, starts)] + np.repeat(inputs, counts)
-        return Table(self.outputs, first, starts, self.weights[places])
+        first, starts = np.empty(self.inputs, np.int32), np.zeros(self.inputs + 1, np.int32)
+        ends = self.first + self.counts
+        for block in blocks(self.inputs):
+            inputs = np.arange(block.start, block.stop, dtype=np.int32)
+            first[block] = ends.searchsorted(inputs, "right")
+            counts = self.first.searchsorted(inputs, "right") - first[block]
+            starts[1:][block] = starts[block.start] + counts.cumsum()
+        weights = np.empty(starts[-1], self.weights.dtype)
+        for block, inputs, outputs in weights_in_blocks(first, starts):
+            weights[block] = self.weights[self.starts[outputs] + (inputs - self.first[outputs])]
+        return Table(self.outputs, first, starts, weights)
 
     def in_steps(self, most_taps: int) -> Iterator["Table"]:
         """Tables of at most so many taps that together do the same: one sums pieces, and the next adds those up."""
@@ -64,9 +84,21 @@ class Table(NamedTuple):
             most_taps
         )
 
-    def by_tap(self, padding: np.ndarray | int) -> list[tuple[np.ndarray, np.ndarray]]:
+    def by_tap(self, padding: np.ndarray | int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Every output's input and weight, for each tap. An output with fewer taps reads `padding`, times 0."""
-        taps = np.arange(self.most_taps, dtype=np.int32)[:, None]
-        real = taps < self.counts
-        weights = self.weights.take(self.starts[:-1] + taps, mode="clip") * real
-        return list(zip(np.where(real, self.first + taps, padding), weights, strict=True))
+        counts = self.counts
+        for tap in range(self.most_taps):
+            real = tap < counts
+            yield (
+                np.where(real, self.first + tap, padding),
+                self.weights.take(self.starts[:-1] + tap, mode="clip") * real,
+            )
+
+
+def joined(tables: Sequence[Table]) -> Table:
+    """One table with the outputs of each in turn."""
+    if len(tables) == 1:
+        return tables[0]
+    starts = running_total(np.concatenate([each.counts for each in tables]))
+    first, weights = np.concatenate([each.first for each in tables]), np.concatenate([each.weights for each in tables])
+    return Table(tables[0].inputs, first, starts, weights)
