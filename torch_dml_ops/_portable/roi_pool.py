@@ -16,7 +16,8 @@ def roi_pool(
     features = input.to(rois.dtype) if input.shape[0] else rois.new_zeros((1, input.shape[1], 1, 1))
     output, indices = torch.ops.torchvision.roi_pool(features, rois.where(good[:, None], 0), scale, height, width)
     bad = ~good[:, None, None, None]
-    return output.to(input.dtype).masked_fill_(bad, torch.nan), indices.masked_fill_(bad, -1) if with_indices else None
+    output = output.to(input.dtype).masked_fill_(bad, torch.nan)
+    return output, indices.int().masked_fill_(bad, -1) if with_indices else None  # on MPS they come as int64
 
 
 def _places(rois: Tensor, indices: Tensor, shape: tuple[int, ...]) -> tuple[Tensor, Tensor]:
