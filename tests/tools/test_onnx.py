@@ -115,3 +115,43 @@ def test_an_opset_that_would_not_load_is_named(export, model):
     with pytest.raises(Exception, match=r"ONNX Runtime has no \w+ in opset 22"):
         export(model, args, opset=22)
     torch.testing.assert_close(export(model, args, opset=21)[1](*args), [model(*args)], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.bfloat16])
+def test_dtypes_that_onnx_runtime_has_few_kernels_for(export, dtype):
+    rois = torch.tensor([[0.0, 0, 1, 5, 4]])
+    calls = [dml.Resample([2, 1.5], mode) for mode in ("nearest", "linear", "cubic", "linear-antialias")]
+    calls += [lambda x: dml.roi_align(x, rois, 2, aligned=True), lambda x: dml.roi_pool(x, rois, 2)]
+    calls += [lambda x: dml.normalize(x, 0.5, 2), lambda x: dml.value_scale_2d(x, 0.5, 2)]
+    # NumPy has no bfloat16, so the model casts.
+    model, x = Calls(*(lambda x, call=call: call(x.to(dtype)).double() for call in calls)), torch.rand(1, 2, 6, 6)
+    tolerance = 1e-12 if dtype is torch.float64 else 0.02
+    torch.testing.assert_close(export(model, (x,))[1](x), list(model(x)), rtol=tolerance, atol=tolerance)
+
+
+def test_a_dynamic_resize_in_float64_is_refused(export):
+    with pytest.raises(Exception, match="no Resize in float64"):
+        export(dml.Resample([2, 2], "linear"), (torch.rand(1, 2, 6, 6).double(),), [[2, 3]])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+def test_nms_at_its_threshold_and_on_inverted_boxes(export, dtype):
+    tenths = [[0, 0, 10, 1], *([0, 0, width, 1] for width in range(1, 10))]  # their IoUs with the first
+    inverted = [[30, 5, 20, 0], [20, 0, 30, 5], [20, 5, 30, 0]]
+    x = torch.tensor(tenths + inverted).to(dtype)
+    subsets = [([0, i], i / 10) for i in range(1, 10)] + [([10, 11, 12], 0.5)]
+    scores = torch.tensor([3.0, 2, 1])
+    model = Calls(*(lambda x, rows=rows, at=at: dml.nms(x[rows], scores[: len(rows)], at) for rows, at in subsets))
+    torch.testing.assert_close(export(model, (x,))[1](x), list(model(x)))
+
+
+def test_inverted_boxes(export):
+    x, corners = torch.rand(1, 2, 9, 9), torch.tensor([[8.0, 1, 1, 8], [1, 8, 8, 1], [8, 8, 1, 1], [1, 1, 8, 8]])
+    forms = [(scale, ratio, aligned) for scale in (1, -1) for ratio in (-1, 2) for aligned in (True, False)]
+
+    def align(scale, *sampling):
+        return lambda rois: dml.roi_align(x, rois * scale, 2, scale, *sampling)
+
+    model = Calls(*(align(*form) for form in forms), lambda rois: dml.roi_pool(x, rois, 2))
+    rois = torch.nn.functional.pad(corners, (1, 0))
+    torch.testing.assert_close(export(model, (rois,))[1](rois), list(model(rois)))

@@ -21,6 +21,13 @@ def _check_opset(graph: Graph, op: str, node: str) -> None:
         raise ValueError(f"dml::{op}: ONNX Runtime has no {node} in opset {graph.opset()}; export to 21 or less")
 
 
+def _inverted_as_empty(graph: Graph, corners: Any, scale: float = 1.0) -> Any:
+    """[K, 4] boxes, in which a side that would be negative at this scale is 0."""
+    shape = graph.shape(corners)[0], 4
+    starts = graph.node("Gather", [corners, graph.constant([0, 1, 0, 1], torch.int64)], shape, axis=1)
+    return graph.node("Max" if scale >= 0 else "Min", [corners, starts], shape)
+
+
 def _roi_pool(graph: Graph, input: Any, rois: Any, scale: float, height: int, width: int) -> Any:
     _check_opset(graph, "roi_pool", "MaxRoiPool")
     # ONNX Runtime pools only in float32.
@@ -39,6 +46,8 @@ def _roi_align(
     boxes = graph.shape(rois)[0]
     images = graph.node("Gather", [rois, graph.constant(0, torch.int64)], (boxes,), axis=1)
     corners = graph.node("Gather", [rois, graph.constant([1, 2, 3, 4], torch.int64)], (boxes, 4), axis=1)
+    if aligned and ratio <= 0:  # ONNX Runtime raises for a negative number of samples
+        corners = _inverted_as_empty(graph, corners, scale)
     attributes: dict[str, Any] = {"output_height": height, "output_width": width, "sampling_ratio": max(ratio, 0)}
     if graph.opset() >= 16:
         attributes["coordinate_transformation_mode"] = "half_pixel" if aligned else "output_half_pixel"
@@ -54,7 +63,11 @@ def _roi_align(
 def _nms(graph: Graph, boxes: Any, scores: Any, threshold: float) -> Any:
     if not 0 <= threshold <= 1:
         raise ValueError(f"dml::nms: ONNX needs an iou_threshold from 0 to 1, not {threshold}")
+    # The CPU compares a float32 IoU with the threshold in float64, which is to round the threshold down.
+    if graph.dtype(boxes) is not torch.float64 and float(nearest := np.float32(threshold)) > threshold:
+        threshold = float(np.nextafter(nearest, np.float32(0)))
     count = graph.shape(boxes)[0]
+    boxes = _inverted_as_empty(graph, graph.cast(boxes, torch.float32))  # ONNX would swap their corners
     inputs = [
         graph.node("Reshape", [graph.cast(value, torch.float32), graph.constant(target, torch.int64)], shape)
         for value, target, shape in ((boxes, [1, -1, 4], (1, count, 4)), (scores, [1, 1, -1], (1, 1, count)))
