@@ -1,5 +1,5 @@
 // Each thread spreads `bin_count` bins of one channel into float32 sums. With one thread for each channel, the order
-// of the additions is fixed.
+// of the additions is fixed, and no other thread touches its sums.
 #include "roi_align.hlsli"
 
 void spread(Bin bin, float grad) {
@@ -11,7 +11,9 @@ void spread(Bin bin, float grad) {
       Taps x = taps_of(bin.x, j, width);
       [loop] for (uint tap = 0; x.kept && tap < 4; ++tap) {
         float weight = (tap & 2 ? y.fraction : 1 - y.fraction) * (tap & 1 ? x.fraction : 1 - x.fraction);
-        add_to_output(bin.plane + (tap & 2 ? y.high : y.low) * width + (tap & 1 ? x.high : x.low), weight * grad);
+        uint at = bin.plane + (tap & 2 ? y.high : y.low) * width + (tap & 1 ? x.high : x.low);
+        [branch] if (threads == channels) output[at] = asuint(asfloat(output[at]) + weight * grad);
+        else add_to_output(at, weight * grad);
       }
     }
   }
