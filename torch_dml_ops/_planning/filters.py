@@ -89,11 +89,11 @@ def _antialiased_table(
         centres[past], first[past] = axis.cells - 0.5, axis.cells - 1
     starts = running_total(end - first)
     weights, sums = np.empty(starts[-1], real), np.zeros(len(first))
-    for block, outputs, cells in weights_in_blocks(first, starts):
-        weights[block] = weigh(np.abs(cells - (centres[outputs] - 0.5)) / stretch)
-        sums += np.bincount(outputs, weights[block], len(sums))
-    for block, outputs, _ in weights_in_blocks(first, starts):
-        weights[block] /= sums[outputs]
+    for block, outputs, counts, cells in weights_in_blocks(first, starts):
+        weights[block] = part = weigh(np.abs(cells - (centres[outputs] - 0.5).repeat(counts)) / stretch)
+        sums[outputs] += np.add.reduceat(part, counts.cumsum() - counts)
+    for block, outputs, counts, _ in weights_in_blocks(first, starts):
+        weights[block] /= sums[outputs].repeat(counts)
     return Table(axis.cells, first, starts, weights)
 
 

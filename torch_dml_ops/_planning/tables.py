@@ -23,13 +23,14 @@ def runs(first: np.ndarray, starts: np.ndarray) -> np.ndarray:
     return np.arange(starts[-1], dtype=np.int32) + np.repeat(first - starts[:-1], np.diff(starts))
 
 
-def weights_in_blocks(first: np.ndarray, starts: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-    """Each block of a table's weights, with the output and the input that each weight joins."""
+def weights_in_blocks(first: np.ndarray, starts: np.ndarray) -> Iterator[tuple[slice, slice, np.ndarray, np.ndarray]]:
+    """Each block of a table's weights, the outputs that share it, how many each has, and the input of each weight."""
     for block in blocks(int(starts[-1])):
         low, high = starts.searchsorted(np.array([block.start, block.stop - 1], np.int32), "right")
-        edges = starts[low - 1 : high + 1].clip(block.start, block.stop)
-        outputs = np.repeat(np.arange(low - 1, high), edges[1:] - edges[:-1])
-        yield block, outputs, np.arange(block.start, block.stop) + (first[outputs] - starts[outputs])
+        outputs = slice(low - 1, high)
+        counts = np.minimum(starts[1:][outputs], block.stop) - np.maximum(starts[outputs], block.start)
+        places = np.arange(block.start, block.stop, dtype=np.int32)
+        yield block, outputs, counts, places + (first[outputs] - starts[outputs]).repeat(counts)
 
 
 class Table(NamedTuple):
@@ -66,8 +67,9 @@ class Table(NamedTuple):
             counts = self.first.searchsorted(inputs, "right") - first[block]
             starts[1:][block] = starts[block.start] + counts.cumsum()
         weights = np.empty(starts[-1], self.weights.dtype)
-        for block, inputs, outputs in weights_in_blocks(first, starts):
-            weights[block] = self.weights[self.starts[outputs] + (inputs - self.first[outputs])]
+        origins = self.starts[:-1] - self.first
+        for block, own, counts, outputs in weights_in_blocks(first, starts):
+            weights[block] = self.weights[origins[outputs] + np.arange(own.start, own.stop).repeat(counts)]
         return Table(self.outputs, first, starts, weights)
 
     def in_steps(self, most_taps: int) -> Iterator["Table"]:
