@@ -45,7 +45,7 @@ INLINE void mix(const R* weights, int64_t taps, auto source, auto at, int64_t co
 
 template <class R, class C>
 __attribute__((noinline)) void pool_piece(const Plan<R>& plan, const Group& group, const Piece& piece, const C* table,
-                                          C* mixed, C* results) {
+                                          C* mixed, C* results, BinWriter& writer) {
   const Side y = piece.y, x = piece.x;
   const Bin *row_bins = plan.bins + y.bins, *column_bins = plan.bins + x.bins;
   const int32_t *rows = plan.cells + y.cells, *columns = plan.cells + x.cells;
@@ -55,6 +55,7 @@ __attribute__((noinline)) void pool_piece(const Plan<R>& plan, const Group& grou
   for (int64_t top = 0; top < y.bin_count; top += strip) {
     int64_t count = min(strip, y.bin_count - top);
     for (int64_t i = 0; i < count; ++i) {
+      writer.send(x.bin_count);
       const Bin bin = row_bins[top + i];
       auto row = [&](int64_t tap) INLINE_LAMBDA {
         int64_t slot = rows[bin.first + tap] - origin;
@@ -85,7 +86,8 @@ template <class T, int Lanes> struct Job {
   const Plan<R>& plan;
   const Group& group;
   int64_t channel;
-  C *results, *stage, *mixed, *table;
+  C *results, *mixed, *table;
+  BinWriter& writer;
   Planes<T> planes = call.input.planes<T>(group.pieces->image, channel, call.geometry.channels);
 
   void run() const {
@@ -98,7 +100,7 @@ template <class T, int Lanes> struct Job {
         for (loaded = max(loaded, piece->y.end - group.held_rows); loaded < piece->y.end; ++loaded)
           load_cells<T, Lanes>(planes, loaded, group.left, group.width(),
                                table + (loaded - group.top) % group.held_rows * group.width());
-        pool_piece(plan, group, *piece, table, mixed, results);
+        pool_piece(plan, group, *piece, table, mixed, results, writer);
       }
       if (piece->y.drops || piece->x.drops) add_dropped_samples(*piece);
       write(*piece);
@@ -145,8 +147,8 @@ template <class T, int Lanes> struct Job {
     const Geometry& g = call.geometry;
     int64_t plane = g.pooled_height * g.pooled_width;
     T* to = (T*)call.output + (piece.box * g.channels + channel) * plane + piece.first_row * g.pooled_width;
-    write_bins<Lanes>((const R*)results, piece.y.bin_count * g.pooled_width, min<int64_t>(Lanes, planes.lanes), to,
-                      plane, stage);
+    writer.write<Lanes>((const R*)results, piece.y.bin_count * g.pooled_width, min<int64_t>(Lanes, planes.lanes), to,
+                      plane);
   }
 };
 
@@ -180,16 +182,16 @@ template <class T, int Lanes> int64_t roi_align(const Call& call) {
     if (!scratch.allocate(min(threads.count, jobs), 2 * bins + mixed + table)) return kOutOfMemory;
     threads.each(jobs, [&](int64_t job, int64_t thread) {
       C* own = scratch.of(thread);
+      BinWriter writer(streamed ? own + bins : nullptr);
       Job<T, Lanes>{.call = call,
                     .plan = plan,
                     .group = groups[job % groups.count()],
                     .channel = job / groups.count() * Lanes,
                     .results = own,
-                    .stage = streamed ? own + bins : nullptr,
                     .mixed = own + 2 * bins,
-                    .table = own + 2 * bins + mixed}
+                    .table = own + 2 * bins + mixed,
+.writer = writer}
           .run();
-      if (streamed) finish_streaming();
     });
   }
   return kOk;

@@ -75,13 +75,42 @@ void separate_channels(const From* cells, int64_t count, int64_t lanes, To* to, 
 
 constexpr int64_t kStreamedOutput = 8 << 20;  // bytes: a larger one would not stay in the cache
 
-// The same for the bins of a box. With a `stage` of the cells' size, whole planes bypass the cache.
-template <int64_t Pitch, class From, class To>
-void write_bins(const From* cells, int64_t count, int64_t lanes, To* to, int64_t plane, void* stage) {
-  bool staged = stage && count == plane;
-  separate_channels<Pitch>(cells, count, lanes, staged ? (To*)stage : to, plane);
-  if (staged) stream_copy(to, stage, lanes * plane * sizeof(To));
-}
+// Writes the bins of one box after another. Given a stage of the cells' size, whole planes wait there, and bypass the
+// cache a few lines at a time while the next box is worked out. Sent at once, they would stall the core.
+class BinWriter {
+ public:
+  explicit BinWriter(void* stage) : stage_((char*)stage) {}
+  BinWriter(const BinWriter&) = delete;
+  ~BinWriter() {
+    flush();
+    if (stage_) finish_streaming();
+  }
+
+  // As separate_channels.
+  template <int64_t Pitch, class From, class To>
+  void write(const From* cells, int64_t count, int64_t lanes, To* to, int64_t plane) {
+    if (!stage_ || count != plane) return separate_channels<Pitch>(cells, count, lanes, to, plane);
+    flush();
+    separate_channels<Pitch>(cells, count, lanes, (To*)stage_, plane);
+    to_ = (char*)to, size_ = lanes * plane * sizeof(To), sent_ = min<int64_t>(-uintptr_t(to) % kLine, size_);
+    if (sent_) memcpy(to_, stage_, sent_);
+  }
+
+  INLINE void send(int64_t lines) {
+    char *to = to_, *stage = stage_;
+    int64_t at = sent_, end = sent_ += min(lines, (size_ - sent_) / kLine) * kLine;
+    for (; at < end; at += kLine) stream_line(to + at, stage + at);
+  }
+
+ private:
+  void flush() {
+    if (sent_ < size_) stream_copy(to_ + sent_, stage_ + sent_, size_ - sent_);
+    sent_ = size_;
+  }
+
+  char *stage_, *to_ = nullptr;
+  int64_t sent_ = 0, size_ = 0;
+};
 
 // Threads write all over the output, so they would race to fault in, and each clear, the same pages.
 inline void fault_in(Threads threads, void* memory, int64_t bytes) {

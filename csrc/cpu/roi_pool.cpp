@@ -25,6 +25,7 @@ constexpr uint32_t kNoIndex = -1;
 using Indices = Vec<uint32_t, kLanes>;
 
 template <class R, bool Indexed> struct Cell {
+  static constexpr bool kIndexed = false;
   Vec<R, kLanes> value;
 
   INLINE static Cell filled(R value) { return {splat<kLanes>(value)}; }
@@ -33,6 +34,7 @@ template <class R, bool Indexed> struct Cell {
 };
 
 template <class R> struct Cell<R, true> {
+  static constexpr bool kIndexed = true;
   Vec<R, kLanes> value;
   Indices index;
 
@@ -60,9 +62,13 @@ template <class C> __attribute__((noinline)) void widen(const C* from, C* to, in
   }
 }
 
+struct Writers {
+  BinWriter values, indices;
+};
+
 // A count of 0 taps stands for the piece's own.
 template <int TapsY, int TapsX, class C>
-void pool_bins(const C* table, const Group& group, const Piece& piece, C* results) {
+void pool_bins(const C* table, const Group& group, const Piece& piece, C* results, Writers& writers) {
   const Side y = piece.y, x = piece.x;
   const int width = group.width(), ring = group.held_rows * width;
   auto tap = [](Bin bin, int t, int taps, int step) INLINE_LAMBDA {
@@ -71,6 +77,8 @@ void pool_bins(const C* table, const Group& group, const Piece& piece, C* result
   int taps_y = TapsY ? TapsY : y.taps, taps_x = TapsX ? TapsX : x.taps, step_y = width << y.level,
       step_x = 1 << x.level;
   for (int i = 0; i < y.count; ++i) {
+    writers.values.send(x.count);
+    if constexpr (C::kIndexed) writers.indices.send(x.count);
     Bin rows = y.bins[i];
     for (int j = 0; j < x.count; ++j, ++results) {
       Bin columns = x.bins[j];
@@ -92,13 +100,14 @@ void pool_bins(const C* table, const Group& group, const Piece& piece, C* result
   }
 }
 
-template <class C> void pool_piece(const C* table, const Group& group, const Piece& piece, C* results) {
-  static constexpr decltype(&pool_bins<0, 0, C>) kernels[4][4] = {
-      {pool_bins<1, 1>, pool_bins<1, 2>, pool_bins<1, 3>, pool_bins<0, 0>},
-      {pool_bins<2, 1>, pool_bins<2, 2>, pool_bins<2, 3>, pool_bins<0, 0>},
-      {pool_bins<3, 1>, pool_bins<3, 2>, pool_bins<3, 3>, pool_bins<0, 0>},
-      {pool_bins<0, 1>, pool_bins<0, 2>, pool_bins<0, 3>, pool_bins<0, 0>}};
-  kernels[min(piece.y.taps, 4) - 1][min(piece.x.taps, 4) - 1](table, group, piece, results);
+template <class C> void pool_piece(const C* table, const Group& group, const Piece& piece, C* results, Writers& writers) {
+  // Wider bins have the same kernel for any height.
+  static constexpr decltype(&pool_bins<0, 0, C>) kernels[4][6] = {
+      {pool_bins<1, 1>, pool_bins<1, 2>, pool_bins<1, 3>, pool_bins<0, 4>, pool_bins<0, 5>, pool_bins<0, 0>},
+      {pool_bins<2, 1>, pool_bins<2, 2>, pool_bins<2, 3>, pool_bins<0, 4>, pool_bins<0, 5>, pool_bins<0, 0>},
+      {pool_bins<3, 1>, pool_bins<3, 2>, pool_bins<3, 3>, pool_bins<0, 4>, pool_bins<0, 5>, pool_bins<0, 0>},
+      {pool_bins<0, 1>, pool_bins<0, 2>, pool_bins<0, 3>, pool_bins<0, 4>, pool_bins<0, 5>, pool_bins<0, 0>}};
+  kernels[min(piece.y.taps, 4) - 1][min(piece.x.taps, 6) - 1](table, group, piece, results, writers);
 }
 
 // One group of pieces, for one block of channels.
@@ -109,7 +118,8 @@ template <class T, bool Indexed> struct Job {
   const Call& call;
   const Group& group;
   int64_t channel;
-  C *results, *stage;
+  C* results;
+  Writers& writers;
   Planes<T> planes = call.input.planes<T>(group.pieces->image, channel, call.geometry.channels);
 
   // `table` has room for a second table at `second`.
@@ -126,7 +136,7 @@ template <class T, bool Indexed> struct Job {
       for (; level_x < piece->x.level; ++level_x, level_y = 0) widen(table, table, group.cells(), 1 << level_x);
       for (; level_y < piece->y.level; ++level_y)
         widen(level_y ? second : table, second, group.cells(), width << level_y);
-      pool_piece(level_y ? second : table, group, *piece, results);
+      pool_piece(level_y ? second : table, group, *piece, results, writers);
       write(*piece);
     }
   }
@@ -167,11 +177,9 @@ template <class T, bool Indexed> struct Job {
     const Geometry& g = call.geometry;
     int64_t plane = g.pooled_height * g.pooled_width, bins = piece.y.count * g.pooled_width;
     int64_t offset = (piece.box * g.channels + channel) * plane + piece.first_row * g.pooled_width;
-    auto write_field = [&]<class From, class To>(const From* cells, To* to) {
-      write_bins<sizeof(C) / sizeof(From)>(cells, bins, planes.lanes, to, plane, stage);
-    };
-    write_field((const R*)&results->value, (T*)call.output + offset);
-    if constexpr (Indexed) write_field((const uint32_t*)&results->index, call.indices + offset);
+    writers.values.write<sizeof(C) / sizeof(R)>((const R*)&results->value, bins, planes.lanes, (T*)call.output + offset, plane);
+    if constexpr (Indexed)
+      writers.indices.write<sizeof(C) / sizeof(uint32_t)>((const uint32_t*)&results->index, bins, planes.lanes, call.indices + offset, plane);
   }
 };
 
@@ -197,11 +205,11 @@ template <class T, bool Indexed> int64_t roi_pool(const Call& call) {
     threads.each(jobs, [&](int64_t index, int64_t thread) {
       int64_t channel = index / plan.groups.count() * kLanes;
       C *results = scratch.of(thread), *table = results + 2 * bins;
-      Job<T, Indexed> job{call, plan.groups[index % plan.groups.count()], channel, results,
-                          streamed ? results + bins : nullptr};
+      auto* stage = (Vec<Real<T>, kLanes>*)(results + bins);
+      Writers writers{BinWriter(streamed ? stage : nullptr), BinWriter(streamed && Indexed ? stage + bins : nullptr)};
+      Job<T, Indexed> job{call, plan.groups[index % plan.groups.count()], channel, results, writers};
       if (job.group.has_table) job.pool(table, table + plan.table_cells);
       else job.pool_without_table(table);
-      if (streamed) finish_streaming();
     });
   }
   return kOk;

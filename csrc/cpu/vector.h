@@ -1,7 +1,7 @@
 // Vectors for every instruction set. The compiler splits a wide one over the registers it has.
 #pragma once
 
-#ifdef __AVX2__
+#ifdef __SSE2__
 #include <immintrin.h>
 #endif
 
@@ -170,20 +170,29 @@ INLINE bool has_nan(auto values) {
   return any;
 }
 
+constexpr int64_t kLine = 64;  // bytes in a cache line
+
+// Fills a whole line without bringing it into the cache. Follow with finish_streaming().
+INLINE void stream_line(char* to, const char* from) {
+#if defined(__AVX2__)
+  for (int i = 0; i < kLine; i += 32) _mm256_stream_si256((__m256i*)(to + i), _mm256_loadu_si256((__m256i*)(from + i)));
+#elif defined(__SSE2__)
+  for (int i = 0; i < kLine; i += 16) _mm_stream_si128((__m128i*)(to + i), _mm_loadu_si128((__m128i*)(from + i)));
+#else
+  memcpy(to, from, kLine);
+#endif
+}
+
 // A copy that bypasses the cache, for outputs too large to stay in it. Follow with finish_streaming().
 INLINE void stream_copy(void* to, const void* from, int64_t bytes) {
-  int64_t done = 0;
-#ifdef __AVX2__
-  done = min<int64_t>(-uintptr_t(to) % 64, bytes);
+  int64_t done = min<int64_t>(-uintptr_t(to) % kLine, bytes);
   if (done) memcpy(to, from, done);
-  for (int64_t end = bytes - (bytes - done) % 64; done < end; done += 32)
-    _mm256_stream_si256((__m256i*)((char*)to + done), _mm256_loadu_si256((const __m256i*)((const char*)from + done)));
-#endif
+  for (; done + kLine <= bytes; done += kLine) stream_line((char*)to + done, (const char*)from + done);
   if (done < bytes) memcpy((char*)to + done, (const char*)from + done, bytes - done);
 }
 
 INLINE void finish_streaming() {
-#ifdef __AVX2__
+#ifdef __SSE2__
   _mm_sfence();
 #endif
 }
