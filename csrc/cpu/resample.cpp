@@ -192,6 +192,7 @@ template <class T> class Resampler {
     }
     if (!kSame<T, R> || sizes_.across_first || taps.size() != 1 || weights[0] != 1 || rows_.across.is_copy())
       return false;
+    for (int64_t i = 0; i < out_size_; i += 16) fetch_ahead<16>(to + i);
     across_.run(readable(offset), (R*)to, upcoming(offset + stride, offset + stride));
     return true;
   }

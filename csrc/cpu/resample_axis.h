@@ -41,7 +41,10 @@ template <class In, class Out> INLINE void mix(const In* from, int64_t count, au
   const In* a = from + term(0).offset;
   auto u = term(0).weight;
   if (count == 1)
-    return for_vectors(to, size, [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, u * load<N>(a + i)); });
+    return for_vectors(to, size, [=]<int N>(int64_t i) INLINE_LAMBDA {
+      fetch_ahead<N>(to + i);
+      store<N>(to + i, u * load<N>(a + i));
+    });
   const In* b = from + term(1).offset;
   auto v = term(1).weight;
   // The processor does not follow so many rows at once. Half of the next sum's lie this far on.
@@ -54,6 +57,7 @@ template <class In, class Out> INLINE void mix(const In* from, int64_t count, au
         __builtin_prefetch((const void*)(uintptr_t(at) + ahead + line));
       sum += term(t).weight * load<N>(at);
     }
+    fetch_ahead<N>(to + i);
     store<N>(to + i, sum);
   });
 }

@@ -19,6 +19,8 @@ constexpr int64_t kWidth = 16;
 constexpr int64_t kWidth = 8;
 #endif
 
+constexpr int64_t kLine = 64;  // bytes in a cache line
+
 using Half = _Float16;
 enum class BFloat16 : uint16_t {};
 
@@ -99,6 +101,12 @@ template <class T> INLINE void for_vectors(const T* output, int64_t count, auto 
   for (; i < count; i += kWidth) body.template operator()<kWidth>(min(i, count - kWidth));
 }
 
+// Fetches the lines that a pass, now at these N elements, meets 2 KB further on.
+template <int N, class T> INLINE void fetch_ahead(const T* elements) {
+  for (unsigned at = 0; at < N * sizeof(T); at += kLine)
+    __builtin_prefetch((const void*)(uintptr_t(elements) + at + 2048));
+}
+
 template <class In, class Out> INLINE void convert(const In* from, Out* to, int64_t size) {
   for_vectors(to, size, [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, load<N>(from + i)); });
 }
@@ -169,8 +177,6 @@ INLINE bool has_nan(auto values) {
   for (uint64_t word : words) any |= word;
   return any;
 }
-
-constexpr int64_t kLine = 64;  // bytes in a cache line
 
 // Fills a whole line without bringing it into the cache. Follow with finish_streaming().
 INLINE void stream_line(char* to, const char* from) {
