@@ -1,5 +1,9 @@
 // scale[c] * input + bias[c], rounded after each step as torch's `x * scale + bias` is. Or its inverse,
 // (input - bias[c]) / scale[c], which subtracts first so that no digits cancel.
+#ifdef __x86_64__
+#include <cpuid.h>
+#endif
+
 #include "vector.h"
 
 namespace {
@@ -14,7 +18,28 @@ struct Call {
   int64_t inverse;
 };
 
-constexpr int64_t kJobElements = 16384;
+constexpr int64_t kJobElements = 16384, kStageElements = 256;
+
+// One pass is bound by memory, where the makers differ. AMD's cores gain by bypassing the cache, and lose by
+// prefetching the input. Intel's do the opposite.
+const bool kIsAmd = [] {
+#ifdef __x86_64__
+  unsigned leaves, name[3];
+  __cpuid(0, leaves, name[0], name[2], name[1]);
+  return !memcmp(name, "AuthenticAMD", sizeof name);
+#else
+  return false;
+#endif
+}();
+
+// Whether none of an output is in the cache, nor would stay there. A fresh page is: the system has just cleared it.
+bool is_large_and_recycled([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
+  unsigned char mapped = 0;
+#ifdef __linux__
+  if (bytes >= 32 << 20) mincore((void*)((uintptr_t(memory) + bytes / 2) & -kHugePage), 1, &mapped);
+#endif
+  return mapped & 1;
+}
 
 template <class In, class Out> int64_t scale_values(const Call& call) {
   using R = Real<In>;
@@ -34,25 +59,38 @@ template <class In, class Out> int64_t scale_values(const Call& call) {
     for (int64_t i = period; i < run; ++i) scales[i] = scales[i - period], biases[i] = biases[i - period];
   }
 
-  auto apply = [inverse = call.inverse](auto value, auto scale, auto bias)
-                   INLINE_LAMBDA { return inverse ? (value - bias) / scale : value * scale + bias; };
+  bool streamed = kIsAmd && is_large_and_recycled(output, total * sizeof(Out));
+  // On AMD, fetching the output pays only where it is most of the traffic.
+  bool fetches_input = !kIsAmd, fetches_output = !kIsAmd || (sizeof(Out) > sizeof(In) && !streamed);
+  auto apply = [=, inverse = call.inverse]<int N>(const In* from, Out* to, auto scale, auto bias) INLINE_LAMBDA {
+    if constexpr (sizeof(Out) > 2) {  // in 16 bits, even the branches cost a tenth
+      if (fetches_output) fetch_ahead<N>(to);
+      if (fetches_input) fetch_ahead<N>(from);
+    }
+    store<N>(to, inverse ? (load<N>(from) - bias) / scale : load<N>(from) * scale + bias);
+  };
   call.threads.for_work(total / 4).each(ceil_div(total, kJobElements), [&](int64_t job, int64_t) {
+    alignas(kLine) Out stage[kStageElements];
     for (int64_t at = job * kJobElements, end = min(at + kJobElements, total), count; at < end; at += count) {
       count = min(run - at % run, end - at);
+      if (streamed) count = min(count, kStageElements - at % kStageElements);
       const In* from = input + at;
-      Out* to = output + at;
+      Out* to = streamed ? stage : output + at;
       if (patterned) {
         const R *scale = scales + at % run, *bias = biases + at % run;
         for_vectors(to, count, [=]<int N>(int64_t i) INLINE_LAMBDA {
-          store<N>(to + i, apply(load<N>(from + i), load<N>(scale + i), load<N>(bias + i)));
+          apply.template operator()<N>(from + i, to + i, load<N>(scale + i), load<N>(bias + i));
         });
       } else {
         int64_t channel = at / run % call.channels;
         R scale = call.scales[channel], bias = call.biases[channel];
-        for_vectors(to, count,
-                    [=]<int N>(int64_t i) INLINE_LAMBDA { store<N>(to + i, apply(load<N>(from + i), scale, bias)); });
+        for_vectors(to, count, [=]<int N>(int64_t i) INLINE_LAMBDA {
+          apply.template operator()<N>(from + i, to + i, scale, bias);
+        });
       }
+      if (streamed) stream_copy(output + at, stage, count * sizeof(Out));
     }
+    if (streamed) finish_streaming();
   });
   return kOk;
 }

@@ -7,6 +7,8 @@ from support import assert_equal, assert_rounded, float_dtypes, laid_out, layout
 from torchvision import transforms, tv_tensors
 
 import torch_dml_ops as dml
+from torch_dml_ops import _cpu
+from torch_dml_ops._layout import scaled_output
 
 
 def test_known_values(device):
@@ -134,8 +136,12 @@ def test_module(device, learnable):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
 @pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=["planes", "channels_last"])
+@pytest.mark.parametrize("recycled", [False, True])
 @pytest.mark.slow
-def test_an_output_larger_than_the_cache(dtype, layout):
+def test_an_output_larger_than_the_cache(monkeypatch, dtype, layout, recycled):
+    if recycled:  # on AMD, the kernel then bypasses the cache
+        names = _cpu.value_scale_2d.__globals__
+        monkeypatch.setitem(names, "scaled_output", lambda *args: scaled_output(*args).fill_(-1))
     x, bias = (torch.rand(11, 3, 499, 521) * 255).to(dtype, memory_format=layout), torch.tensor([1.0, 2, 3])
     found = dml.value_scale_2d(x, 0.5, bias)
     assert found.nbytes > 32 << 20
