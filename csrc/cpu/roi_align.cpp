@@ -148,7 +148,7 @@ template <class T, int Lanes> struct Job {
     int64_t plane = g.pooled_height * g.pooled_width;
     T* to = (T*)call.output + (piece.box * g.channels + channel) * plane + piece.first_row * g.pooled_width;
     writer.write<Lanes>((const R*)results, piece.y.bin_count * g.pooled_width, min<int64_t>(Lanes, planes.lanes), to,
-                      plane);
+                        plane);
   }
 };
 
@@ -190,7 +190,7 @@ template <class T, int Lanes> int64_t roi_align(const Call& call) {
                     .results = own,
                     .mixed = own + 2 * bins,
                     .table = own + 2 * bins + mixed,
-.writer = writer}
+                    .writer = writer}
           .run();
     });
   }

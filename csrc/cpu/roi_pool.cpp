@@ -100,7 +100,8 @@ void pool_bins(const C* table, const Group& group, const Piece& piece, C* result
   }
 }
 
-template <class C> void pool_piece(const C* table, const Group& group, const Piece& piece, C* results, Writers& writers) {
+template <class C>
+void pool_piece(const C* table, const Group& group, const Piece& piece, C* results, Writers& writers) {
   // Wider bins have the same kernel for any height.
   static constexpr decltype(&pool_bins<0, 0, C>) kernels[4][6] = {
       {pool_bins<1, 1>, pool_bins<1, 2>, pool_bins<1, 3>, pool_bins<0, 4>, pool_bins<0, 5>, pool_bins<0, 0>},
@@ -177,9 +178,11 @@ template <class T, bool Indexed> struct Job {
     const Geometry& g = call.geometry;
     int64_t plane = g.pooled_height * g.pooled_width, bins = piece.y.count * g.pooled_width;
     int64_t offset = (piece.box * g.channels + channel) * plane + piece.first_row * g.pooled_width;
-    writers.values.write<sizeof(C) / sizeof(R)>((const R*)&results->value, bins, planes.lanes, (T*)call.output + offset, plane);
+    writers.values.write<sizeof(C) / sizeof(R)>((const R*)&results->value, bins, planes.lanes, (T*)call.output + offset,
+                                                plane);
     if constexpr (Indexed)
-      writers.indices.write<sizeof(C) / sizeof(uint32_t)>((const uint32_t*)&results->index, bins, planes.lanes, call.indices + offset, plane);
+      writers.indices.write<sizeof(C) / sizeof(uint32_t)>((const uint32_t*)&results->index, bins, planes.lanes,
+                                                          call.indices + offset, plane);
   }
 };
 

@@ -149,9 +149,10 @@ def test_boxes_that_are_all_beside_the_map(device):
     assert_matches(torch.randn(1, 2, 60, 60), rois, 1.0, (2, 2), device)
 
 
-def test_streamed_output_with_odd_channels():
-    x = torch.randn(1, 37, 20, 20)
-    assert_matches(x, random_boxes("fractional", 1300, x.shape, 1, 0), 1.0, (7, 7), "cpu")
+@pytest.mark.parametrize(("dtype", "boxes"), [(torch.float32, 1300), (torch.float16, 2400), (torch.float64, 600)])
+def test_streamed_output_with_odd_channels(dtype, boxes):
+    x = torch.randn(1, 37, 20, 20).to(dtype)
+    assert_matches(x, random_boxes("fractional", boxes, x.shape, 1, 0), 1.0, (7, 7), "cpu")
 
 
 def test_more_boxes_than_one_plan_holds():
