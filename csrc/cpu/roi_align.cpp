@@ -55,7 +55,7 @@ __attribute__((noinline)) void pool_piece(const Plan<R>& plan, const Group& grou
   for (int64_t top = 0; top < y.bin_count; top += strip) {
     int64_t count = min(strip, y.bin_count - top);
     for (int64_t i = 0; i < count; ++i) {
-      writer.send(x.bin_count);
+      writer.backlog.send(x.bin_count);
       const Bin bin = row_bins[top + i];
       auto row = [&](int64_t tap) INLINE_LAMBDA {
         int64_t slot = rows[bin.first + tap] - origin;

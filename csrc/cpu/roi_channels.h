@@ -75,14 +75,31 @@ void separate_channels(const From* cells, int64_t count, int64_t lanes, To* to, 
 
 constexpr int64_t kStreamedOutput = 8 << 20;  // bytes: a larger one would not stay in the cache
 
+// Whole lines that wait to be streamed. A loop sends from a copy, which can stay in registers.
+struct Backlog {
+  char *to = nullptr, *end = nullptr;
+  const char* from = nullptr;
+
+  INLINE void send_line() {
+    if (to != end) stream_line(to, from), to += kLine, from += kLine;
+  }
+  INLINE void send(int64_t lines) {
+    Backlog rest = *this;
+    while (lines-- && rest.to != rest.end) rest.send_line();
+    *this = rest;
+  }
+};
+
 // Writes the bins of one box after another. Given a stage of the cells' size, whole planes wait there, and bypass the
-// cache a few lines at a time while the next box is worked out. Sent at once, they would stall the core.
+// cache a line at a time while the next box is worked out. Sent at once, they would stall the core.
 class BinWriter {
  public:
+  Backlog backlog;
+
   explicit BinWriter(void* stage) : stage_((char*)stage) {}
   BinWriter(const BinWriter&) = delete;
   ~BinWriter() {
-    flush();
+    backlog.send(INT64_MAX);
     if (stage_) finish_streaming();
   }
 
@@ -90,26 +107,17 @@ class BinWriter {
   template <int64_t Pitch, class From, class To>
   void write(const From* cells, int64_t count, int64_t lanes, To* to, int64_t plane) {
     if (!stage_ || count != plane) return separate_channels<Pitch>(cells, count, lanes, to, plane);
-    flush();
+    backlog.send(INT64_MAX);
     separate_channels<Pitch>(cells, count, lanes, (To*)stage_, plane);
-    to_ = (char*)to, size_ = lanes * plane * sizeof(To), sent_ = min<int64_t>(-uintptr_t(to) % kLine, size_);
-    if (sent_) memcpy(to_, stage_, sent_);
-  }
-
-  INLINE void send(int64_t lines) {
-    char *to = to_, *stage = stage_;
-    int64_t at = sent_, end = sent_ += min(lines, (size_ - sent_) / kLine) * kLine;
-    for (; at < end; at += kLine) stream_line(to + at, stage + at);
+    int64_t size = lanes * plane * sizeof(To), begin = min<int64_t>(-uintptr_t(to) % kLine, size);
+    int64_t end = size - (size - begin) % kLine;
+    if (begin) memcpy(to, stage_, begin);
+    if (end < size) memcpy((char*)to + end, stage_ + end, size - end);
+    backlog = {(char*)to + begin, (char*)to + end, stage_ + begin};
   }
 
  private:
-  void flush() {
-    if (sent_ < size_) stream_copy(to_ + sent_, stage_ + sent_, size_ - sent_);
-    sent_ = size_;
-  }
-
-  char *stage_, *to_ = nullptr;
-  int64_t sent_ = 0, size_ = 0;
+  char* stage_;
 };
 
 // Threads write all over the output, so they would race to fault in, and each clear, the same pages.

@@ -76,11 +76,12 @@ void pool_bins(const C* table, const Group& group, const Piece& piece, C* result
   };
   int taps_y = TapsY ? TapsY : y.taps, taps_x = TapsX ? TapsX : x.taps, step_y = width << y.level,
       step_x = 1 << x.level;
+  Backlog values = writers.values.backlog, indices = writers.indices.backlog;
   for (int i = 0; i < y.count; ++i) {
-    writers.values.send(x.count);
-    if constexpr (C::kIndexed) writers.indices.send(x.count);
     Bin rows = y.bins[i];
     for (int j = 0; j < x.count; ++j, ++results) {
+      values.send_line();
+      if constexpr (C::kIndexed) indices.send_line();
       Bin columns = x.bins[j];
       if ((rows.first | columns.first) < 0) {
         *results = C::filled(0);
@@ -98,6 +99,8 @@ void pool_bins(const C* table, const Group& group, const Piece& piece, C* result
       *results = best;
     }
   }
+  writers.values.backlog = values;
+  if constexpr (C::kIndexed) writers.indices.backlog = indices;
 }
 
 template <class C>
