@@ -122,6 +122,18 @@ class BinWriter {
 
 // Threads write all over the output, so they would race to fault in, and each clear, the same pages.
 inline void fault_in(Threads threads, void* memory, int64_t bytes) {
+  if (bytes < kHugePage) return;
   prefer_huge_pages(memory, bytes);
-  threads.each(bytes / kHugePage, [=](int64_t page, int64_t) { ((volatile char*)memory)[page * kHugePage] = 0; });
+  int64_t before = uintptr_t(memory) % kHugePage;
+  threads.each(ceil_div(before + bytes, kHugePage), [=](int64_t page, int64_t) {
+    char* last = (char*)memory + min((page + 1) * kHugePage - before, bytes) - 1;
+    if (is_recycled(last)) return;
+#ifdef __linux__
+    // The ends of an output have small pages, which one call maps faster than a fault for each.
+    constexpr int kPopulateWrite = 23;  // MADV_POPULATE_WRITE, which is newer than our glibc
+    uintptr_t first = (uintptr_t(memory) + max<int64_t>(page * kHugePage - before, 0)) & ~uintptr_t{4095};
+    madvise((void*)first, uintptr_t(last) + 1 - first, kPopulateWrite);
+#endif
+    *(volatile char*)last = 0;
+  });
 }

@@ -33,6 +33,15 @@ inline void prefer_huge_pages([[maybe_unused]] void* memory, [[maybe_unused]] in
 #endif
 }
 
+// Whether the page is known to have been used before. If not, the system clears it when it is first touched.
+inline bool is_recycled([[maybe_unused]] const void* address) {
+  unsigned char resident = 0;
+#ifdef __linux__
+  mincore((void*)(uintptr_t(address) & ~uintptr_t{4095}), 1, &resident);
+#endif
+  return resident & 1;
+}
+
 // An uninitialised array, aligned for any vector.
 template <class T> class Array {
  public:

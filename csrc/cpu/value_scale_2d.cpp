@@ -19,6 +19,7 @@ struct Call {
 };
 
 constexpr int64_t kJobElements = 16384, kStageElements = 256;
+constexpr int64_t kLargerThanCache = 32 << 20;  // bytes
 
 // One pass is bound by memory, where the makers differ. AMD's cores gain by bypassing the cache, and lose by
 // prefetching the input. Intel's do the opposite.
@@ -31,15 +32,6 @@ const bool kIsAmd = [] {
   return false;
 #endif
 }();
-
-// Whether none of an output is in the cache, nor would stay there. A fresh page is: the system has just cleared it.
-bool is_large_and_recycled([[maybe_unused]] void* memory, [[maybe_unused]] int64_t bytes) {
-  unsigned char mapped = 0;
-#ifdef __linux__
-  if (bytes >= 32 << 20) mincore((void*)((uintptr_t(memory) + bytes / 2) & -kHugePage), 1, &mapped);
-#endif
-  return mapped & 1;
-}
 
 template <class In, class Out> int64_t scale_values(const Call& call) {
   using R = Real<In>;
@@ -59,7 +51,8 @@ template <class In, class Out> int64_t scale_values(const Call& call) {
     for (int64_t i = period; i < run; ++i) scales[i] = scales[i - period], biases[i] = biases[i - period];
   }
 
-  bool streamed = kIsAmd && is_large_and_recycled(output, total * sizeof(Out));
+  // A fresh page is in the cache already, because the system has just cleared it.
+  bool streamed = kIsAmd && total * int64_t(sizeof(Out)) >= kLargerThanCache && is_recycled(output + total / 2);
   // On AMD, fetching the output pays only where it is most of the traffic.
   bool fetches_input = !kIsAmd, fetches_output = !kIsAmd || (sizeof(Out) > sizeof(In) && !streamed);
   auto apply = [=, inverse = call.inverse]<int N>(const In* from, Out* to, auto scale, auto bias) INLINE_LAMBDA {
