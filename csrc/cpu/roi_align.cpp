@@ -177,19 +177,22 @@ template <class T, int Lanes> int64_t roi_align(const Call& call) {
       for (int64_t i = 0; i < group.count; ++i)
         if (!group.pieces[i].is_empty()) mixed = max(mixed, group.pieces[i].x.cell_count);
     }
-    int64_t jobs = blocks * groups.count();
+    int64_t jobs = blocks * groups.count(), team = min(threads.count, jobs);
     Scratch<C> scratch;
-    if (!scratch.allocate(min(threads.count, jobs), 2 * bins + mixed + table)) return kOutOfMemory;
+    Scratch<char> stages;
+    if (!scratch.allocate(team, bins + mixed + table) ||
+        (streamed && !stages.allocate(team, BinWriter::room_for(bins * sizeof(C)))))
+      return kOutOfMemory;
     threads.each(jobs, [&](int64_t job, int64_t thread) {
       C* own = scratch.of(thread);
-      BinWriter writer(streamed ? own + bins : nullptr);
+      BinWriter writer(streamed ? stages.of(thread) : nullptr);
       Job<T, Lanes>{.call = call,
                     .plan = plan,
                     .group = groups[job % groups.count()],
                     .channel = job / groups.count() * Lanes,
                     .results = own,
-                    .mixed = own + 2 * bins,
-                    .table = own + 2 * bins + mixed,
+                    .mixed = own + bins,
+                    .table = own + bins + mixed,
                     .writer = writer}
           .run();
     });

@@ -90,13 +90,15 @@ struct Backlog {
   }
 };
 
-// Writes the bins of one box after another. Given a stage of the cells' size, whole planes wait there, and bypass the
+// Writes the bins of one box after another. Given room for a stage, whole planes wait there, and bypass the
 // cache a line at a time while the next box is worked out. Sent at once, they would stall the core.
 class BinWriter {
  public:
   Backlog backlog;
 
-  explicit BinWriter(void* stage) : stage_((char*)stage) {}
+  // A stage starts on a page: the transposes' stores are unaligned, and one across two pages is very slow.
+  static int64_t room_for(int64_t bytes) { return bytes + kPage; }
+  explicit BinWriter(char* room) : stage_(room ? room + -uintptr_t(room) % kPage : nullptr) {}
   BinWriter(const BinWriter&) = delete;
   ~BinWriter() {
     backlog.send(INT64_MAX);
@@ -117,6 +119,7 @@ class BinWriter {
   }
 
  private:
+  static constexpr int64_t kPage = 4096;
   char* stage_;
 };
 

@@ -205,14 +205,16 @@ template <class T, bool Indexed> int64_t roi_pool(const Call& call) {
   for (int64_t first = 0; first < cut.piece_count; first += plan.pieces_per_round()) {
     if (!plan.make<Real<T>>(first, min(plan.pieces_per_round(), cut.piece_count - first))) return kOutOfMemory;
     int64_t bins = cut.rows_per_piece * g.pooled_width, jobs = blocks * plan.groups.count();
-    int64_t cells = 2 * bins + plan.table_cells * (1 + plan.has_second_table);
+    int64_t cells = bins + plan.table_cells * (1 + plan.has_second_table), team = min(threads.count, jobs);
+    int64_t stage = BinWriter::room_for(bins * kLanes * sizeof(Real<T>));
     Scratch<C> scratch;
-    if (!scratch.allocate(min(threads.count, jobs), cells)) return kOutOfMemory;
+    Scratch<char> stages;
+    if (!scratch.allocate(team, cells) || (streamed && !stages.allocate(team, 2 * stage))) return kOutOfMemory;
     threads.each(jobs, [&](int64_t index, int64_t thread) {
       int64_t channel = index / plan.groups.count() * kLanes;
-      C *results = scratch.of(thread), *table = results + 2 * bins;
-      auto* stage = (Vec<Real<T>, kLanes>*)(results + bins);
-      Writers writers{BinWriter(streamed ? stage : nullptr), BinWriter(streamed && Indexed ? stage + bins : nullptr)};
+      C *results = scratch.of(thread), *table = results + bins;
+      Writers writers{BinWriter(streamed ? stages.of(thread) : nullptr),
+                      BinWriter(streamed ? stages.of(thread) + stage : nullptr)};
       Job<T, Indexed> job{call, plan.groups[index % plan.groups.count()], channel, results, writers};
       if (job.group.has_table) job.pool(table, table + plan.table_cells);
       else job.pool_without_table(table);
