@@ -101,7 +101,7 @@ class BinWriter {
   explicit BinWriter(char* room) : stage_(room ? room + -uintptr_t(room) % kPage : nullptr) {}
   BinWriter(const BinWriter&) = delete;
   ~BinWriter() {
-    backlog.send(INT64_MAX);
+    flush();
     if (stage_) finish_streaming();
   }
 
@@ -109,18 +109,27 @@ class BinWriter {
   template <int64_t Pitch, class From, class To>
   void write(const From* cells, int64_t count, int64_t lanes, To* to, int64_t plane) {
     if (!stage_ || count != plane) return separate_channels<Pitch>(cells, count, lanes, to, plane);
-    backlog.send(INT64_MAX);
+    flush();
     separate_channels<Pitch>(cells, count, lanes, (To*)stage_, plane);
-    int64_t size = lanes * plane * sizeof(To), begin = min<int64_t>(-uintptr_t(to) % kLine, size);
-    int64_t end = size - (size - begin) % kLine;
-    if (begin) memcpy(to, stage_, begin);
-    if (end < size) memcpy((char*)to + end, stage_ + end, size - end);
-    backlog = {(char*)to + begin, (char*)to + end, stage_ + begin};
+    to_ = (char*)to, size_ = lanes * plane * sizeof(To);
+    head_ = min<int64_t>(-uintptr_t(to) % kLine, size_), tail_ = (size_ - head_) % kLine;
+    backlog = {to_ + head_, to_ + size_ - tail_, stage_ + head_};
+    // Lines that other boxes share must go through the cache.
+    if (head_) __builtin_prefetch(to_);
+    if (tail_) __builtin_prefetch(backlog.end);
   }
 
  private:
   static constexpr int64_t kPage = 4096;
-  char* stage_;
+
+  void flush() {
+    backlog.send(INT64_MAX);
+    if (head_) memcpy(to_, stage_, head_);
+    if (tail_) memcpy(backlog.end, stage_ + size_ - tail_, tail_);
+  }
+
+  char *stage_, *to_ = nullptr;
+  int64_t size_ = 0, head_ = 0, tail_ = 0;  // in bytes
 };
 
 // Threads write all over the output, so they would race to fault in, and each clear, the same pages.
