@@ -80,7 +80,7 @@ setup(
     ext_modules=[
         library("_directml.carrier-native", CARRIER),
         library("_cpu.kernels-baseline", KERNELS),
-        library("_cpu.kernels-avx2", KERNELS, "baseline+avx2+f16c"),
+        library("_cpu.kernels-avx2", KERNELS, "baseline+avx2+f16c+fma"),
         library("_cpu.kernels-avx512", KERNELS, "x86_64_v4"),
     ],
     cmdclass={"build_ext": BuildLibraries, "bdist_wheel": WheelForEveryPython},

@@ -2,6 +2,7 @@
 
 from . import _onnx  # noqa: F401
 from ._compare import compare
+from ._ops.deformable_attention import deformable_attention
 from ._ops.interpolate import interpolate
 from ._ops.nms import nms
 from ._ops.resample import Resample, resample
@@ -17,6 +18,7 @@ __all__ = [
     "RoIPool",
     "ValueScale2d",
     "compare",
+    "deformable_attention",
     "interpolate",
     "nms",
     "normalize",

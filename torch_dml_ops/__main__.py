@@ -18,12 +18,13 @@ from ._samples import Sample, samples
 
 
 def _results(sample: Sample, x: Tensor) -> list[Tensor]:
-    """The output for inference, and where there is a derivative the output for training and the gradient."""
-    leaf = x.detach().requires_grad_()
-    results = [sample(x), output := sample(leaf)]
+    """The output for inference, and where there is a derivative the output for training and each gradient."""
+    leaves = [each.detach().requires_grad_() for each in sample.leaves(x)]
+    results = [sample(x), output := sample(*leaves)]
     if output.requires_grad:
-        grad = (torch.arange(output.numel()) % 5).view(output.shape).to(x.dtype).to(x.device)
-        results += torch.autograd.grad(output, leaf, grad)
+        grad = (torch.arange(output.numel()) % 5).view(output.shape).to(output.dtype).to(x.device)
+        grads = torch.autograd.grad(output, leaves, grad, allow_unused=True)
+        results += [each for each in grads if each is not None]
     return [each.detach().cpu().float() for each in results]
 
 
@@ -39,7 +40,7 @@ def _check(device: torch.device) -> bool:
         try:
             expected = _expected(sample, device)
         except ImportError as error:
-            print(f"  {'-':5} {sample.name:26} not checked: {error}")
+            print(f"  {'-':5} {sample.name:30} not checked: {error}")
             continue
         errors = []
         for dtype in (torch.float32, torch.float16):
@@ -51,7 +52,7 @@ def _check(device: torch.device) -> bool:
                 errors.append(torch.nan)
         passed &= (good := errors[0] <= 2e-5 and errors[1] <= 1e-3)
         detail = "float32 {:.0e}, float16 {:.0e}".format(*errors)
-        print(f"  {'ok' if good else 'WRONG':5} {sample.name:26} relative error: {detail}", flush=True)
+        print(f"  {'ok' if good else 'WRONG':5} {sample.name:30} relative error: {detail}", flush=True)
     return passed
 
 

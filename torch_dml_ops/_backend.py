@@ -5,6 +5,7 @@ from typing import Protocol
 from torch import Tensor
 
 from . import _cpu, _directml, _portable
+from ._planning.deformable import Levels
 from ._planning.sampling import Axis, Rule
 
 
@@ -27,6 +28,13 @@ class Backend(Protocol):
     def roi_align_backward(
         self, grad: Tensor, rois: Tensor, scale: float, shape: tuple[int, ...], ratio: int, aligned: bool, /
     ) -> Tensor: ...
+
+    def deformable_attention(self, value: Tensor, locations: Tensor, weights: Tensor, levels: Levels, /) -> Tensor:
+        """None of the tensors is empty, and each may have any float dtype."""
+
+    def deformable_attention_backward(
+        self, grad: Tensor, value: Tensor, locations: Tensor, weights: Tensor, levels: Levels, /
+    ) -> tuple[Tensor, Tensor, Tensor]: ...
 
     def nms(self, boxes: Tensor, scores: Tensor, threshold: float, /) -> Tensor: ...
 

@@ -22,6 +22,11 @@ template <class T> INLINE T max(T a, T b) { return a > b ? a : b; }
 template <class T> INLINE T clamp(T value, T low, T high) { return min(max(value, low), high); }
 INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 
+// For runs that are too short, or too many, for the hardware's prefetcher.
+template <class T> INLINE void prefetch(const T* from, int64_t count) {
+  for (int64_t i = 0; i < count; i += 64 / sizeof(T)) __builtin_prefetch(from + i);
+}
+
 constexpr int64_t kHugePage = 2 << 20;
 
 // With 4 KB pages, faulting in a fresh output costs several times the kernel that fills it.

@@ -44,6 +44,11 @@ int64_t with_float_type(Dtype dtype, auto body) {
   }
 }
 
+// Likewise, for a kernel whose caller widens 16-bit tensors.
+int64_t with_real_type(Dtype dtype, auto body) {
+  return dtype == kFloat64 ? body.template operator()<double>() : body.template operator()<float>();
+}
+
 int64_t with_type(Dtype dtype, auto body) {
   return dtype == kUint8 ? body.template operator()<uint8_t>() : with_float_type(dtype, body);
 }

@@ -5,6 +5,7 @@ import warnings
 
 import pytest
 import torch
+import torchvision
 from support import ROOT, SAMPLES
 
 import torch_dml_ops as dml
@@ -15,8 +16,9 @@ from torch_dml_ops._directml.com import DirectMLError
 from torch_dml_ops._directml.device import BUFFERS, Device
 from torch_dml_ops._directml.probes import PROBES
 
+SAMPLERS = "deformable_attention", "deform_conv2d", "grid_sample"
 NEEDED_BY = {
-    "clear": ["roi_pool_backward", "roi_pool_backward_ordered", "roi_align_backward"],
+    "clear": ["roi_pool_backward", "roi_pool_backward_ordered", "roi_align_backward", *SAMPLERS],
     "roi_pool": ["ROI_POOLING"],
     "roi_pool_plan": ["ROI_POOLING", "roi_pool"],
 }
@@ -35,6 +37,9 @@ def run_everything(device):
         index, values = torch.tensor([0, 2, 2, 1]).to(device), torch.ones(4).to(device)
         results.append(torch.zeros(3).to(device).scatter_add(0, index, values).cpu())
         results.append(((index + 39) // 41).cpu())
+        x = SAMPLES[0].input[:, :2, :2, :2].to(device)
+        results.append(torch.grid_sampler_2d(x, x, 0, 0, False).cpu())
+        results.append(torchvision.ops.deform_conv2d(x, x, torch.ones(1, 2, 1, 1).to(device)).cpu())
         results += [values[index].cpu(), index.argmax().cpu(), torch.max_pool2d(values.view(1, 2, 2), 2).cpu()]
     return results
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchvision
-from support import DIFFERENTIABLE, assert_equal, for_each, ops
+from support import DIFFERENTIABLE, assert_equal, for_each
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.func import jacfwd, jacrev
@@ -18,9 +18,7 @@ ROIS = torch.tensor([[0, 0, 0, 4, 3], [1, 1, 1, 9, 9], [0, 1, 0, 2, 2.0]])
 
 def as_function(sample, dtype):
     """The sample as a function of all that has a derivative, and those arguments."""
-    if sample.op in (ops.value_scale_2d_tensor.default, ops._normalize.default):
-        return sample.op, [each.to(dtype, copy=True) for each in (sample.input, *sample.rest)]
-    return sample, [sample.input.to(dtype, copy=True)]
+    return sample, [each.to(dtype, copy=True) for each in sample.leaves(sample.input)]
 
 
 @for_each(DIFFERENTIABLE)
@@ -68,8 +66,9 @@ def test_two_derivatives_match_the_cpus(directml, sample, dtype):
     def derivatives(leaves):
         output = call(*leaves)
         grad = output.detach().clone().requires_grad_()
-        first = torch.autograd.grad(output, leaves, grad, create_graph=True)
-        (second,) = torch.autograd.grad(first, grad, [leaf.detach() for leaf in leaves])
+        grads = torch.autograd.grad(output, leaves, grad, create_graph=True, allow_unused=True)
+        first, steps = zip(*(pair for pair in zip(grads, leaves, strict=True) if pair[0] is not None), strict=True)
+        (second,) = torch.autograd.grad(first, grad, [step.detach() for step in steps])
         return [each.detach().cpu() for each in (*first, second)]
 
     tolerance = 1e-4 if dtype == torch.float32 else 2e-2

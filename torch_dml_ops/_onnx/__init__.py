@@ -1,15 +1,15 @@
 """Teaches both of torch's ONNX exporters to write the operators as standard nodes, once something imports them."""
 
-import sys
 from collections.abc import Callable
 from functools import partial
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+import wrapt
+
 from .._ops.operator import ONNX_LOWERINGS
 from . import lowerings
+from .deformable_attention import deformable_attention
 from .graphs import ExportGraph, ScriptGraph
 
 
@@ -22,35 +22,10 @@ def _symbolic(lowering: Callable[..., Any]) -> Callable[..., Any]:
     return symbolic
 
 
-def _register() -> None:
-    from torch.onnx import register_custom_op_symbolic
-
-    for name, lowering in lowerings.BY_OPERATOR.items():
-        register_custom_op_symbolic(f"dml::{name}", _symbolic(lowering), 11)
+def _register(onnx: ModuleType) -> None:
+    for name, lowering in {**lowerings.BY_OPERATOR, "deformable_attention": deformable_attention}.items():
+        onnx.register_custom_op_symbolic(f"dml::{name}", _symbolic(lowering), 11)
         ONNX_LOWERINGS[name] = partial(lowering, ExportGraph())
 
 
-class _RegisterOnImport(MetaPathFinder, Loader):
-    """Stands between `torch.onnx` and its loader. Importing it ourselves can take seconds, and torch has no hook."""
-
-    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name != "torch.onnx":
-            return None
-        for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
-            if spec := finder.find_spec(name, path, target):
-                spec.loader, spec.loader_state = self, (spec.loader, spec.loader_state)
-                return spec
-        return None
-
-    def exec_module(self, module: Any) -> None:
-        spec = module.__spec__
-        spec.loader, spec.loader_state = spec.loader_state
-        module.__loader__ = spec.loader
-        spec.loader.exec_module(module)
-        _register()
-
-
-if "torch.onnx" in sys.modules:
-    _register()
-else:
-    sys.meta_path.insert(0, _RegisterOnImport())
+wrapt.register_post_import_hook(_register, "torch.onnx")  # importing it ourselves can take seconds

@@ -15,7 +15,7 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from .._directml.layout import why_untested
-from . import torchvision
+from . import libraries, torchvision
 from .registry import overload, register
 
 _lock = threading.Lock()
@@ -66,6 +66,7 @@ class _Handle:
         """Withdraw this call of patch(). When all are withdrawn, the CPU gets torchvision's kernels back."""
         with _lock:
             _handles.discard(self)
+            libraries.switch(bool(_handles))
 
     def __enter__(self) -> "_Handle":
         return self
@@ -96,5 +97,6 @@ def patch() -> _Handle:
     with _lock:
         if refusal := _install():
             warnings.warn(f"torch_dml_ops: patch() leaves DirectML as it is: {refusal}", stacklevel=2)
+        libraries.switch(True)
         _handles.add(handle := _Handle())
     return handle

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._ops.boxes import check_tensors
+from .._ops.boxes import check_tensors
+from .deform_conv2d import deform_conv2d, deform_conv2d_backward
 
 
 # torchvision's kernels raise RuntimeError for a bad argument, so their callers catch that.
@@ -67,6 +68,8 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "torchvision::roi_align": _with_runtime_errors(_roi_align),
     "torchvision::_roi_align_backward": _with_runtime_errors(_roi_align_backward),
     "torchvision::nms": _with_runtime_errors(lambda *args: torch.ops.dml.nms(*args)),
+    "torchvision::deform_conv2d": _with_runtime_errors(deform_conv2d),
+    "torchvision::_deform_conv2d_backward": _with_runtime_errors(deform_conv2d_backward),
 }
 
 
