@@ -13,7 +13,7 @@ from torchvision.ops import box_convert
 os.environ["YOLO_OFFLINE"] = "true"  # or importing Ultralytics reaches for the network; it ignores "1"
 SIZES = (80, 100), (70, 60)
 PADDED = 96, 128
-_randperm = torch.randperm
+_randperm, _rand = torch.randperm, torch.rand
 
 
 def batch(device, gain=1.0, boxes=(2, 2)):
@@ -41,57 +41,107 @@ def centred(boxes, height, width):
 
 
 class Yolo(torch.nn.Module):
-    """YOLOv8n, called as torchvision's detectors are."""
+    """One of Ultralytics' models, called as torchvision's detectors are."""
 
-    def __init__(self):
+    def __init__(self, config="yolov8n.yaml", kind="DetectionModel", **options):
         from ultralytics.cfg import get_cfg
-        from ultralytics.nn.tasks import DetectionModel
+        from ultralytics.nn import tasks
 
         super().__init__()
-        self.model = DetectionModel("yolov8n.yaml", nc=3, verbose=False)
-        self.model.args = get_cfg()
+        self.model = getattr(tasks, kind)(config, nc=3, verbose=False, **options)
+        self.model.args, self.kind = get_cfg(overrides={"overlap_mask": False}), kind
 
-    def forward(self, images, targets=None):
+    def detect(self, images):
         from ultralytics.utils.ops import non_max_suppression
 
+        raw = self.model(padded(images))
+        for image, rows in enumerate(non_max_suppression(raw[0], 1e-6, nc=3, max_det=20, max_time_img=1e6)):
+            found = {"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5]}
+            if self.kind == "SegmentationModel":
+                found["masks"] = rows[:, 6:] @ raw[1][-1][image].flatten(1)
+            if self.kind == "PoseModel":
+                found["keypoints"] = rows[:, 6:]
+            yield found
+
+    def forward(self, images, targets=None):
         if not self.training:
-            found = non_max_suppression(self.model(padded(images)), 1e-6, max_det=20, max_time_img=1e6)
-            return [{"boxes": rows[:, :4], "scores": rows[:, 4], "labels": rows[:, 5]} for rows in found]
+            return list(self.detect(images))
         labelled = {
             "img": padded(images),
             "batch_idx": torch.cat([torch.full_like(one["labels"], i) for i, one in enumerate(targets)]).float(),
             "cls": torch.cat([one["labels"] for one in targets]).float(),
             "bboxes": centred(torch.cat([one["boxes"] for one in targets]), *PADDED),
         }
+        if self.kind == "SegmentationModel":
+            labelled["masks"] = padded([mask.float() for one in targets for mask in one["masks"]])
+        if self.kind == "PoseModel":
+            keypoints = torch.cat([one["keypoints"] for one in targets])
+            labelled["keypoints"] = keypoints / keypoints.new_tensor([*PADDED[::-1], 1])
         self.model.criterion = None  # it remembers a device
-        return dict(enumerate(self.model(labelled)[0]))
+        return dict(enumerate(self.model(labelled)[0].view(-1)))
+
+
+def pixels_and_mask(images):
+    return padded(images), padded([torch.ones_like(image[0], dtype=torch.int64) for image in images])
 
 
 class Detr(torch.nn.Module):
-    """DETR with a ResNet-50, likewise."""
+    """DETR or one of its heirs in transformers, with a ResNet-50, likewise."""
+
+    def __init__(self, family, **options):
+        import transformers
+
+        super().__init__()
+        config = getattr(transformers, f"{family}Config")(num_labels=3, num_queries=10, dropout=0.0, **options)
+        self.model = getattr(transformers, f"{family}ForObjectDetection")(config)
+        self.detections = getattr(transformers, f"{family}ImageProcessor")().post_process_object_detection
+
+    def forward(self, images, targets=None):
+        if not self.training:
+            return self.detections(self.model(*pixels_and_mask(images)), 0.0, list(SIZES))
+        labels = [
+            {"class_labels": one["labels"], "boxes": centred(one["boxes"], *size)}
+            for one, size in zip(targets, SIZES, strict=True)
+        ]
+        losses = self.model(*pixels_and_mask(images), labels=labels).loss_dict
+        return {name: loss for name, loss in losses.items() if name.startswith("loss")}
+
+
+class Mask2Former(torch.nn.Module):
+    """With a ResNet-50, likewise. Each query is a detection, with its mask's logits."""
 
     def __init__(self):
         import transformers
 
         super().__init__()
-        sizes = {"num_labels": 3, "num_queries": 10, "dropout": 0.0, "init_std": 0.05}
-        self.model = transformers.DetrForObjectDetection(
-            transformers.DetrConfig(use_pretrained_backbone=False, **sizes)
-        )
-        self.detections = transformers.DetrImageProcessor().post_process_object_detection
+        backbone = transformers.ResNetConfig(out_features=["stage1", "stage2", "stage3", "stage4"])
+        sizes = {"num_labels": 3, "num_queries": 10, "train_num_points": 64, **FEWER_LAYERS}
+        config = transformers.Mask2FormerConfig(backbone_config=backbone, **sizes)
+        self.model = transformers.Mask2FormerForUniversalSegmentation(config)
 
     def forward(self, images, targets=None):
-        inputs = padded(images), padded([torch.ones_like(image[0], dtype=torch.int64) for image in images])
         if not self.training:
-            return self.detections(self.model(*inputs), 0.0, list(SIZES))
-        labels = [
-            {"class_labels": one["labels"], "boxes": centred(one["boxes"], *size)}
-            for one, size in zip(targets, SIZES, strict=True)
+            raw = self.model(*pixels_and_mask(images))
+            pairs = zip(raw.class_queries_logits.softmax(2), raw.masks_queries_logits, strict=True)
+            return [{"scores": scores, "masks": masks} for scores, masks in pairs]
+        masks = [
+            F.pad(one["masks"].float(), (0, PADDED[1] - w, 0, PADDED[0] - h))
+            for one, (h, w) in zip(targets, SIZES, strict=True)
         ]
-        losses = self.model(*inputs, labels=labels).loss_dict
-        return {name: loss for name, loss in losses.items() if name.startswith("loss")}
+        classes = [one["labels"] for one in targets]
+        return {"loss": self.model(padded(images), mask_labels=masks, class_labels=classes).loss.sum()}
 
 
+def unsettled(model):
+    """Deformable attention starts with weights of 0, and its samples on the cells, where their slopes jump."""
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 2 and not parameter.any():
+                parameter.normal_(std=0.02)
+    return model
+
+
+FEWER_LAYERS = {"encoder_layers": 2, "decoder_layers": 3}
 UNTRAINED = {"weights_backbone": None, "num_classes": 3}
 SMALL = {**UNTRAINED, "min_size": PADDED[0], "max_size": PADDED[1]}
 ONE_STAGE = {"score_thresh": 0.0, "topk_candidates": 20}
@@ -134,7 +184,15 @@ MODELS = {
     "FCOS": lambda: detection.fcos_resnet50_fpn(**SMALL, **ONE_STAGE),
     "SSDlite": ssdlite,
     "YOLOv8": Yolo,
-    "DETR": Detr,
+    "YOLO11": lambda: Yolo("yolo11n.yaml"),
+    "YOLO11 segment": lambda: Yolo("yolo11n-seg.yaml", "SegmentationModel"),
+    "YOLO11 pose": lambda: Yolo("yolo11n-pose.yaml", "PoseModel", data_kpt_shape=(2, 3)),
+    "DETR": lambda: Detr("Detr", use_pretrained_backbone=False, init_std=0.05),
+    "RT-DETR": lambda: unsettled(Detr("RTDetr", decoder_layers=3, num_denoising=0)),
+    "Deformable DETR": lambda: unsettled(
+        Detr("DeformableDetr", use_pretrained_backbone=False, disable_custom_kernels=True, **FEWER_LAYERS)
+    ),
+    "Mask2Former": lambda: unsettled(Mask2Former()),
 }
 
 
@@ -156,7 +214,7 @@ def build(name):
 
 
 def backward(model, images, targets):
-    """The losses of a training step, in which every device samples the same boxes."""
+    """The losses of a training step, in which every device samples the same boxes and points."""
     for norm in batch_norms(model.train()):
         norm.eval()
     model.zero_grad()
@@ -164,7 +222,10 @@ def backward(model, images, targets):
     def same_draw(count, device=None):
         return _randperm(count, generator=torch.Generator().manual_seed(count)).to(device)
 
-    with mock.patch("torch.randperm", same_draw):
+    def same_points(*size, device=None):
+        return _rand(*size, generator=torch.Generator().manual_seed(0)).to(device)
+
+    with mock.patch("torch.randperm", same_draw), mock.patch("torch.rand", same_points):
         losses = list(model(images, targets).values())
     sum(losses).backward()
     return losses
@@ -184,7 +245,7 @@ def answers(model, device, gain=1.0, inference=torch.inference_mode):
 
 def _set_distance(found, expected):
     """Near-ties may swap, so each detection is held against its nearest, with every field over its largest value."""
-    if len(found["boxes"]) != len(expected["boxes"]):
+    if len(found["scores"]) != len(expected["scores"]):
         return 1.0
     rows = [
         torch.cat([(each[name] / x.abs().max().clamp(1e-30)).reshape(len(x), -1) for name, x in expected.items()], 1)
