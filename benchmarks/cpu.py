@@ -13,11 +13,12 @@ import torchvision
 from peers import other_libraries
 from timing import Candidates, bound, error_of, interleaved, milliseconds, reported, table
 from torch import Tensor
-from workloads import FORMATS, MAIN, OTHER_SHAPES, PAIRS, TRAINING, Resample, RoiPool, ValueScale, Workload
+from workloads import DEFORMABLE, FORMATS, MAIN, OTHER_SHAPES, PAIRS, TRAINING, Resample, RoiPool, ValueScale, Workload
 
 NEAR_FLOOR = 1.2
 GROUPS = {
     "Forward": MAIN,
+    "Deformable operators": DEFORMABLE,
     "Other shapes": OTHER_SHAPES,
     "With a consumer": PAIRS,
     "Training": TRAINING,
@@ -142,7 +143,7 @@ def sections(only: str, results: list[Result]) -> Iterator[str]:
     header = ["Workload", "Ours, ms", "Floor, ms", "torch or torchvision, ms", *PEER_COLUMNS, "Target"]
     for title, group in GROUPS.items():
         measured = [measure(name, work) for name, work in chosen(only, title, group)]
-        results += measured if group is MAIN else []
+        results += measured if group in (MAIN, DEFORMABLE) else []
         yield f"## {title}\n\n{table(header, [result.cells() for result in measured])}"
 
     resizes = {name: work for name, work in MAIN.items() if isinstance(work, Resample) and not work.channels_last}
@@ -167,17 +168,21 @@ def with_recycling(only: str) -> tuple[list[str], list[Result]]:
 
 
 def by_default(only: str) -> dict[str, Result]:
-    return {name: measure(name, work, brief=True) for name, work in chosen(only, "Default allocator", MAIN)}
+    return {
+        name: measure(name, work, brief=True) for name, work in chosen(only, "Default allocator", MAIN | DEFORMABLE)
+    }
 
 
 def page(only: str, threads: int) -> tuple[list[str], list[Result]]:
     """The sections, and the results that the chart shows."""
     texts, results = allocator.under(allocator.RECYCLING, threads, with_recycling, only)
+    rows = allocator.under(allocator.DEFAULT, threads, models.deformable_rows, only)
+    texts.append(f"## Models with deformable attention\n\n{table([*models.HEADER, 'Target'], rows)}")
     if not allocator.IS_GLIBC:
         return texts, results
     plain = allocator.under(allocator.DEFAULT, threads, by_default, only)
     pairs = [(plain[each.name], each) for each in results if each.name in plain]
     rows = [[a.name, milliseconds(a.ours), *a.peer_cells(), f"{a.ours / b.ours:.2f}×"] for a, b in pairs]
     header = ["Workload", "Ours, ms", *PEER_COLUMNS, "What recycling gains us"]
-    setting = f"All but the last section ran with `GLIBC_TUNABLES={allocator.RECYCLING}`."
+    setting = f"All but the last two sections ran with `GLIBC_TUNABLES={allocator.RECYCLING}`."
     return [setting, *texts, f"## Default allocator\n\n{table(header, rows)}"], results

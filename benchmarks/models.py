@@ -1,4 +1,4 @@
-"""torchvision's detectors on the CPU, with and without patch()."""
+"""torchvision's and transformers' detectors on the CPU, with and without patch()."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -9,6 +9,7 @@ import torch
 from timing import interleaved, reported
 from torch import Tensor, nn
 from torchvision.models import detection
+from torchvision.ops import box_convert
 from workloads import random_boxes, seeded
 
 import torch_dml_ops
@@ -71,8 +72,56 @@ def rows(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
             continue
         model = fitted(make, batch := batch_of(images))
         for label in filter(wanted, labels):
-            stock = partial(run, model, batch, labels[label])
-            ours = partial(patched, stock)
-            ours()  # sets up the convolutions, and grows the heap
-            without, within = interleaved({"stock": stock, "ours": ours}, rounds=3, budget=math.inf).values()
-            yield reported(label, f"{without * 1e3:.0f}", f"{within * 1e3:.0f}", f"{without / within:.2f}×")
+            yield reported(label, *with_and_without(partial(run, model, batch, labels[label]))[0])
+
+
+def with_and_without(stock: Callable[[], None]) -> tuple[list[str], float]:
+    """The cells of a row, and the speed-up."""
+    ours = partial(patched, stock)
+    ours()  # sets up the convolutions, and grows the heap
+    without, within = interleaved({"stock": stock, "ours": ours}, rounds=3, budget=math.inf).values()
+    return [f"{without * 1e3:.0f}", f"{within * 1e3:.0f}", f"{without / within:.2f}×"], without / within
+
+
+def deformable_detr(task: str) -> Callable[[], None]:
+    import transformers
+
+    backbone = transformers.ResNetConfig(out_features=["stage2", "stage3", "stage4"])
+    untrained = {"use_timm_backbone": False, "use_pretrained_backbone": False, "backbone": None}
+    config = transformers.DeformableDetrConfig(backbone_config=backbone, **untrained, disable_custom_kernels=True)
+    model = transformers.DeformableDetrForObjectDetection(config).train(task != "inference")
+    images, corners = torch.rand(1, 3, *IMAGE), random_boxes(OBJECTS, *IMAGE, 32, 300)
+    boxes = box_convert(corners, "xyxy", "cxcywh") / torch.tensor(IMAGE[::-1] * 2)
+    labels = [{"class_labels": torch.arange(OBJECTS) % 2, "boxes": boxes}]
+
+    def step() -> None:
+        model.zero_grad()
+        model(images, labels=labels).loss.backward()
+
+    return torch.no_grad()(partial(model.forward, images)) if task == "inference" else step
+
+
+def mask2former() -> Callable[[], None]:
+    import transformers
+
+    model = transformers.Mask2FormerForUniversalSegmentation(transformers.Mask2FormerConfig()).eval()
+    return torch.no_grad()(partial(model.forward, torch.rand(1, 3, 384, 384)))
+
+
+# Each with its target.
+DEFORMABLE_MODELS = {
+    "Deformable DETR, 480×640, inference": (partial(deformable_detr, "inference"), 2.2),
+    "Deformable DETR, 480×640, training step": (partial(deformable_detr, "training step"), None),
+    "Mask2Former, 384×384, inference": (mask2former, 1.3),
+}
+
+
+def deformable_rows(only: str) -> list[list[str]]:
+    found = []
+    for label, (make, target) in DEFORMABLE_MODELS.items():
+        if only in f"Models with deformable attention {label}":
+            torch.manual_seed(0)
+            cells, gain = with_and_without(make())
+            verdict = "none" if target is None else f"{target:g}×" + " **missed**" * (gain < target)
+            found.append(reported(label, *cells, verdict))
+    return found

@@ -3,6 +3,7 @@
 ONNX Runtime and OpenVINO recycle their output memory, so unlike torch they never pay for page faults.
 """
 
+import io
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -12,16 +13,14 @@ import torch
 from timing import Candidates
 from torch import Tensor
 from torchvision.transforms.v2.functional import normalize
-from workloads import Nms, Resample, RoiAlign, RoiPool, ValueScale, Workload
+from workloads import Attention, DeformConv, Nms, Resample, RoiAlign, RoiPool, ValueScale, Workload
 
 Node = tuple[str, list[str], str, dict[str, Any]]  # operator, inputs, output, attributes
 
 
-def onnx_runtime(nodes: list[Node], inputs: dict[str, Tensor], constants: dict[str, Any]) -> Callable[[], Any]:
-    import onnxruntime
+def onnx_model(nodes: list[Node], inputs: dict[str, Tensor], constants: dict[str, Any], opset: int = 18) -> bytes:
     from onnx import helper, numpy_helper
 
-    onnxruntime.disable_telemetry_events()
     feed = {name: tensor.numpy() for name, tensor in inputs.items()}
     graph = helper.make_graph(
         [helper.make_node(op, sources, [output], **attributes) for op, sources, output, attributes in nodes],
@@ -30,15 +29,27 @@ def onnx_runtime(nodes: list[Node], inputs: dict[str, Tensor], constants: dict[s
         [helper.make_empty_tensor_value_info("y")],
         [numpy_helper.from_array(array, name) for name, array in constants.items()],
     )
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 18)], ir_version=9)
+    return helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9).SerializeToString()
+
+
+def onnx_runtime(nodes: list[Node], inputs: dict[str, Tensor], constants: dict[str, Any]) -> Callable[[], Any]:
+    return in_onnx_runtime(onnx_model(nodes, inputs, constants), *inputs.values())
+
+
+def in_onnx_runtime(model: bytes, *inputs: Tensor) -> Callable[[], Any]:
+    import onnxruntime
+
+    onnxruntime.disable_telemetry_events()
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.inter_op_num_threads = torch.get_num_threads(), 1
     options.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(model, options, ["CPUExecutionProvider"])
+    feed = {each.name: tensor.numpy() for each, tensor in zip(session.get_inputs(), inputs, strict=True)}
     return lambda: session.run(None, feed)[0]
 
 
-def openvino(build: Callable[..., Any], *inputs: Tensor) -> Callable[[], Any]:
+def openvino(build: Callable[..., Any] | bytes, *inputs: Tensor) -> Callable[[], Any]:
+    """From a function that builds the graph, or from an ONNX model."""
     sys.modules.setdefault("openvino.tools.ovc", None)  # its converter would load a telemetry package
     import openvino as ov
 
@@ -49,7 +60,11 @@ def openvino(build: Callable[..., Any], *inputs: Tensor) -> Callable[[], Any]:
         "PERFORMANCE_HINT": "LATENCY",
         "ENABLE_CPU_PINNING": False,
     }
-    model = ov.Model([build(ov.opset13, *parameters)], parameters)
+    model = (
+        ov.Core().read_model(build)
+        if isinstance(build, bytes)
+        else ov.Model([build(ov.opset13, *parameters)], parameters)
+    )
     request = ov.Core().compile_model(model, "CPU", config).create_infer_request()
     for index, tensor in enumerate(inputs):
         request.set_input_tensor(index, ov.Tensor(tensor.numpy(), shared_memory=True))
@@ -137,6 +152,25 @@ def value_scale_peers(work: ValueScale) -> Candidates:
     }
 
 
+def attention_peers(work: Attention) -> Candidates:
+    module = torch.nn.Module()
+    module.forward = work.stock
+    torch.onnx.export(module, work.inputs, file := io.BytesIO(), opset_version=17, dynamo=False)
+    return {
+        "ONNX Runtime": in_onnx_runtime(file.getvalue(), *work.inputs),
+        "OpenVINO": openvino(file.getvalue(), *work.inputs),
+    }
+
+
+def deform_conv_peers(work: DeformConv) -> Candidates:
+    x, offset, weight, mask = work.inputs
+    options = {"pads": [1] * 4, "kernel_shape": [3, 3], "group": work.groups, "offset_group": work.offset_groups}
+    node = "DeformConv", ["x", "weight", "offset", "bias", "mask"], "y", options
+    constants = {"weight": weight.numpy(), "bias": np.zeros(len(weight), np.float32)}
+    model = onnx_model([node], {"x": x, "offset": offset, "mask": mask}, constants, opset=19)
+    return {"ONNX Runtime": in_onnx_runtime(model, x, offset, mask), "OpenVINO": openvino(model, x, offset, mask)}
+
+
 def other_libraries(work: Workload) -> Candidates:
     peers: dict[type, Callable[[Any], Candidates]] = {
         RoiPool: roi_pool_peers,
@@ -144,5 +178,7 @@ def other_libraries(work: Workload) -> Candidates:
         Nms: nms_peers,
         Resample: resample_peers,
         ValueScale: value_scale_peers,
+        Attention: attention_peers,
+        DeformConv: deform_conv_peers,
     }
     return peers[type(work)](work) if work.has_other_peers else {}

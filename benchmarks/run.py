@@ -58,7 +58,7 @@ def main() -> None:
     if args.device == "cpu":
         import cpu
 
-        title, packages = "CPU", ["onnxruntime", "openvino", "opencv-python-headless"]
+        title, packages = "CPU", ["onnxruntime", "openvino", "opencv-python-headless", "transformers"]
         sections, results = cpu.page(args.only, THREADS)
     else:
         import directml

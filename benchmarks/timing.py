@@ -4,11 +4,14 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor
-from workloads import Workload, seeded
+from workloads import DeformConv, Workload, seeded
+
+import torch_dml_ops
 
 Candidates = dict[str, Callable[[], Any]]
 SLOW = 0.1  # seconds: a longer call needs no warm-up
@@ -51,9 +54,15 @@ def bound(work: Workload, function: Callable[..., Tensor], inputs: tuple[Tensor,
         return lambda: (output := function(*inputs), output.sum())[0]
     if not work.backward:
         return lambda: function(*inputs)
-    leaf = inputs[0].detach().requires_grad_()
-    grad = torch.randn(work.ours(*inputs).shape, generator=seeded(2)).to(leaf.device)
-    return lambda: torch.autograd.grad(function(leaf, *inputs[1:]), leaf, grad)[0]
+    leaves = [each.detach().requires_grad_() for each in inputs[: work.leaves]]
+    grad = torch.randn(work.ours(*inputs).shape, generator=seeded(2)).to(inputs[0].device)
+    around = torch_dml_ops.patch if isinstance(work, DeformConv) and function == work.ours else nullcontext
+
+    def step() -> Tensor:
+        with around():
+            return torch.autograd.grad(function(*leaves, *inputs[work.leaves :]), leaves, grad)[0]
+
+    return step
 
 
 def error_of(result: Any, expected: Tensor) -> float:

@@ -40,6 +40,7 @@ def spread_over(images: int, boxes: Tensor) -> Tensor:
 class Options:
     stock_name: ClassVar[str] = "torch"
     exact: ClassVar[bool] = False
+    leaves: ClassVar[int] = 1  # how many of the inputs get gradients
 
     target: float | None = 1.0
     dtype: torch.dtype = torch.float32
@@ -171,7 +172,75 @@ class ValueScale(Options):
         return torch.add(bias, x, alpha=self.scale)
 
 
-Workload = RoiPool | RoiAlign | Nms | Resample | ValueScale
+@dataclass(frozen=True)
+class Attention(Options):
+    leaves = 3
+
+    shapes: tuple[tuple[int, int], ...]
+    queries: int | None = None  # or one on each cell, as in an encoder
+    images: int = 1
+    heads: int = 8
+    depth: int = 32
+    points: int = 4
+    has_floor: bool = field(default=False, kw_only=True)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        """A query's points lie about three cells from its centre."""
+        grids = [torch.cartesian_prod(*((torch.arange(side) + 0.5) / side for side in shape)) for shape in self.shapes]
+        cells = torch.cat(grids).flip(1)
+        centres = cells if self.queries is None else uniform(self.queries, 2, seed=1)
+        shape = self.images, len(centres), self.heads, len(self.shapes), self.points
+        steps = 3 * torch.randn(*shape, 2, generator=seeded(2)) / torch.tensor(self.shapes).flip(1)[:, None]
+        weights = torch.randn(shape, generator=seeded(3)).flatten(3).softmax(3).view(shape)
+        value = torch.randn(self.images, len(cells), self.heads, self.depth, generator=seeded(0))
+        return value, centres.view(1, -1, 1, 1, 1, 2) + steps, weights
+
+    def ours(self, value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        return torch_dml_ops.deformable_attention(value, self.shapes, locations, weights)
+
+    def stock(self, value: Tensor, locations: Tensor, weights: Tensor) -> Tensor:
+        """A level at a time, which is faster than the libraries' way of stacking them."""
+        maps = value.permute(0, 2, 3, 1).flatten(0, 1).split([height * width for height, width in self.shapes], 2)
+        grids, weights = (2 * locations - 1).transpose(1, 2).flatten(0, 1), weights.transpose(1, 2).flatten(0, 1)
+        total = 0
+        for level, shape in enumerate(self.shapes):
+            samples = F.grid_sample(
+                maps[level].reshape(-1, self.depth, *shape), grids[:, :, level], align_corners=False
+            )
+            total = total + (samples * weights[:, None, :, level]).sum(-1)
+        return total.view(self.images, self.heads * self.depth, -1).transpose(1, 2)
+
+
+@dataclass(frozen=True)
+class DeformConv(Options):
+    """A modulated 3x3 kernel, with as many channels out as in."""
+
+    stock_name = "torchvision"
+    leaves = 4
+
+    shape: Shape
+    groups: int = 1
+    offset_groups: int = 1
+    has_floor: bool = field(default=False, kw_only=True)
+
+    @cached_property
+    def inputs(self) -> tuple[Tensor, ...]:
+        (images, channels, *size), places = self.shape, 9 * self.offset_groups
+        offset = 2 * torch.randn(images, 2 * places, *size, generator=seeded(1))
+        weight = torch.randn(channels, channels // self.groups, 3, 3, generator=seeded(2)) / channels
+        return torch.randn(self.shape, generator=seeded(0)), offset, weight, uniform(images, places, *size, seed=3)
+
+    def ours(self, *inputs: Tensor) -> Tensor:
+        """`timing.bound` keeps the patch in force for a backward."""
+        with torch_dml_ops.patch():
+            return self.stock(*inputs)
+
+    def stock(self, x: Tensor, offset: Tensor, weight: Tensor, mask: Tensor) -> Tensor:
+        return torchvision.ops.deform_conv2d(x, offset, weight, padding=1, mask=mask)
+
+
+Workload = RoiPool | RoiAlign | Nms | Resample | ValueScale | Attention | DeformConv
 FULL_HD = 1, 3, 1080, 1920
 
 MAIN: dict[str, Workload] = {
@@ -204,6 +273,14 @@ MAIN: dict[str, Workload] = {
     "value_scale/u8_n1": ValueScale((1, 3, 800, 1333), dtype=torch.uint8, target=1.5),
     "value_scale/u8_n8": ValueScale((8, 3, 800, 1333), dtype=torch.uint8, target=2.3),
 }
+DEFORMABLE: dict[str, Workload] = {
+    "deformable_attention/deformable_detr": Attention(((60, 80), (30, 40), (15, 20), (8, 10)), target=7),
+    "deformable_attention/mask2former": Attention(((12, 12), (24, 24), (48, 48)), target=7),
+    "deformable_attention/rt_detr": Attention(((80, 80), (40, 40), (20, 20)), 300, target=7),
+    "deform_conv2d/centernet": DeformConv((1, 64, 128, 128), target=1.2),
+    "deform_conv2d/resnet_c3": DeformConv((1, 128, 100, 168), target=1.2),
+    "deform_conv2d/resnet_c5": DeformConv((1, 512, 25, 42), target=1.2),
+}
 OTHER_SHAPES: dict[str, Workload] = {
     "roi_align/490_channels": RoiAlign((1, 490, 50, 68), 300, 16, (32, 600)),
     "roi_align/batch_of_4": RoiAlign((4, 256, 50, 84), 512, 16, (64, 448)),
@@ -216,6 +293,11 @@ OTHER_SHAPES: dict[str, Workload] = {
     "resample/batch_of_4": Resample((4, 3, 427, 640), (800, 1199), target=1.2),
     "resample/19_channels": Resample((1, 19, 97, 129), (385, 513), target=1.2),
     "resample/down_to_416": Resample((2, 3, 720, 1280), (416, 416), target=1.2),
+    "deformable_attention/batch_of_4": Attention(((40, 40), (20, 20), (10, 10)), 900, images=4),
+    "deformable_attention/depth_20": Attention(((37, 50), (19, 25)), images=2, heads=6, depth=20, points=3),
+    "deform_conv2d/64_boxes": DeformConv((64, 128, 7, 7)),
+    "deform_conv2d/32_groups": DeformConv((2, 256, 25, 42), groups=32),
+    "deform_conv2d/8_offset_groups": DeformConv((2, 64, 64, 64), offset_groups=8),
 }
 TRAINING = {
     f"{name} + backward": replace(MAIN[name], backward=True, target=target)
@@ -231,6 +313,9 @@ TRAINING = {
         "resample/masks": 3,
         "resample/logits": 3,
     }.items()
+} | {
+    f"{name} + backward": replace(work, backward=True, target=10 if isinstance(work, Attention) else 3)
+    for name, work in DEFORMABLE.items()
 }
 PAIRS = {
     f"{name} + sum": replace(work, consumed=True, target=1)
