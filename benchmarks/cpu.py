@@ -7,15 +7,16 @@ from functools import partial
 from typing import NamedTuple
 
 import allocator
+import headline
 import models
 import torch
 import torchvision
+from headline import Gain
 from peers import other_libraries
 from timing import Candidates, bound, error_of, interleaved, milliseconds, reported, table
 from torch import Tensor
 from workloads import DEFORMABLE, FORMATS, MAIN, OTHER_SHAPES, PAIRS, TRAINING, Resample, RoiPool, ValueScale, Workload
 
-NEAR_FLOOR = 1.2
 GROUPS = {
     "Forward": MAIN,
     "Deformable operators": DEFORMABLE,
@@ -32,20 +33,20 @@ class Result(NamedTuple):
     target: float | None
     ours: float
     floor: float | None
-    stock: float | None
+    stock: float
     peer_name: str
     peer: float
 
     def verdict(self) -> str:
         if self.target is None:
             return "none"
-        if self.peer / self.ours >= self.target:
-            return f"{self.target:g}×"
-        at_floor = self.floor and self.ours <= NEAR_FLOOR * self.floor
-        return f"{self.target:g}×" + (", met at the floor" if at_floor else " **missed**")
+        return f"{self.target:g}×" + " **missed**" * (self.peer / self.ours < self.target)
 
     def peer_cells(self) -> list[str]:
         return [milliseconds(self.peer), self.peer_name, f"{self.peer / self.ours:.2f}×"]
+
+    def gain(self, label: str) -> Gain:
+        return Gain(label, self.stock / self.ours, self.peer / self.ours, self.peer_name)
 
     def cells(self) -> list[str]:
         return [self.name, *map(milliseconds, (self.ours, self.floor, self.stock)), *self.peer_cells(), self.verdict()]
@@ -74,10 +75,9 @@ def check(name: str, work: Workload, candidates: Candidates) -> None:
 
 
 def measure(name: str, work: Workload, brief: bool = False) -> Result:
-    """`brief` leaves out the check, the floor, and torchvision where it is far behind another peer."""
+    """`brief` leaves out the check and the floor."""
     ours, peers = bound(work, work.ours, work.inputs), other_libraries(work)
-    if not (brief and peers and work.stock_name == "torchvision"):
-        peers[work.stock_name] = bound(work, work.stock, work.inputs)
+    peers[work.stock_name] = bound(work, work.stock, work.inputs)
     if brief:
         for _ in range(10):  # the default heap takes several calls to reach its size
             ours()
@@ -86,7 +86,7 @@ def measure(name: str, work: Workload, brief: bool = False) -> Result:
     floor = {"floor": memory_floor(work)} if work.has_floor and not brief else {}
     times = interleaved({"ours": ours, **floor, **peers}, rounds=3 if brief else 5)
     fastest = min(peers, key=times.__getitem__)
-    stock, target = times.get(work.stock_name), None if brief else work.target
+    stock, target = times[work.stock_name], None if brief else work.target
     result = Result(name, target, times["ours"], times.get("floor"), stock, fastest, times[fastest])
     reported(*result.cells())
     return result
@@ -139,12 +139,11 @@ def chosen(only: str, title: str, group: dict[str, Workload]) -> Iterator[tuple[
     return ((name, replace(group[name])) for name in names)
 
 
-def sections(only: str, results: list[Result]) -> Iterator[str]:
+def sections(only: str) -> Iterator[str]:
     header = ["Workload", "Ours, ms", "Floor, ms", "torch or torchvision, ms", *PEER_COLUMNS, "Target"]
     for title, group in GROUPS.items():
-        measured = [measure(name, work) for name, work in chosen(only, title, group)]
-        results += measured if group in (MAIN, DEFORMABLE) else []
-        yield f"## {title}\n\n{table(header, [result.cells() for result in measured])}"
+        rows = [measure(name, work).cells() for name, work in chosen(only, title, group)]
+        yield f"## {title}\n\n{table(header, rows)}"
 
     resizes = {name: work for name, work in MAIN.items() if isinstance(work, Resample) and not work.channels_last}
     title = "NCHW beside torch's channels_last"
@@ -158,31 +157,27 @@ def sections(only: str, results: list[Result]) -> Iterator[str]:
     rows = [one_small_box(channels) for channels in (3, 256) if only in "One small box"]
     yield f"## One small box\n\n{table(['Channels', 'Ours, µs', 'torchvision, µs', 'Speed-up'], rows)}"
 
-    rows = list(models.rows(lambda name: only in f"Whole models {name}"))
-    yield f"## Whole models\n\n{table(models.HEADER, rows)}"
+
+def with_recycling(only: str) -> list[str]:
+    return list(sections(only))
 
 
-def with_recycling(only: str) -> tuple[list[str], list[Result]]:
-    results: list[Result] = []
-    return list(sections(only, results)), results
+def by_default(only: str) -> tuple[list[str], list[Gain]]:
+    results = [measure(name, work, brief=True) for name, work in chosen(only, "Default allocator", MAIN | DEFORMABLE)]
+    rows = [[each.name, milliseconds(each.ours), milliseconds(each.stock), *each.peer_cells()] for each in results]
+    timed = list(models.measured(lambda name: only in f"Whole models {name}"))
+    texts = [
+        f"## Default allocator\n\n{table(['Workload', 'Ours, ms', 'torch or torchvision, ms', *PEER_COLUMNS], rows)}",
+        f"## Whole models\n\n{table(models.HEADER, [each.cells() for each in timed])}",
+    ]
+    by_name = {each.name: each for each in results}
+    gains = [by_name[name].gain(label) for name, label in headline.OPERATORS.items() if name in by_name]
+    return texts, gains + [Gain(headline.MODELS[x.name], x.gain) for x in timed if x.name in headline.MODELS]
 
 
-def by_default(only: str) -> dict[str, Result]:
-    return {
-        name: measure(name, work, brief=True) for name, work in chosen(only, "Default allocator", MAIN | DEFORMABLE)
-    }
-
-
-def page(only: str, threads: int) -> tuple[list[str], list[Result]]:
-    """The sections, and the results that the chart shows."""
-    texts, results = allocator.under(allocator.RECYCLING, threads, with_recycling, only)
-    rows = allocator.under(allocator.DEFAULT, threads, models.deformable_rows, only)
-    texts.append(f"## Models with deformable attention\n\n{table([*models.HEADER, 'Target'], rows)}")
-    if not allocator.IS_GLIBC:
-        return texts, results
-    plain = allocator.under(allocator.DEFAULT, threads, by_default, only)
-    pairs = [(plain[each.name], each) for each in results if each.name in plain]
-    rows = [[a.name, milliseconds(a.ours), *a.peer_cells(), f"{a.ours / b.ours:.2f}×"] for a, b in pairs]
-    header = ["Workload", "Ours, ms", *PEER_COLUMNS, "What recycling gains us"]
-    setting = f"All but the last two sections ran with `GLIBC_TUNABLES={allocator.RECYCLING}`."
-    return [setting, *texts, f"## Default allocator\n\n{table(header, rows)}"], results
+def page(only: str, threads: int) -> tuple[list[str], list[Gain]]:
+    """The sections, and the figures for the README."""
+    plain, gains = allocator.under(allocator.DEFAULT, threads, by_default, only)
+    recycled = allocator.under(allocator.RECYCLING, threads, with_recycling, only)
+    setting = f"The first two sections ran with no setting, and the rest with `GLIBC_TUNABLES={allocator.RECYCLING}`."
+    return [*[setting] * allocator.IS_GLIBC, *plain, *recycled], gains

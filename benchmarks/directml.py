@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+import host
 import torch
 import torch_directml
 from timing import bound, error_of, interleaved, reported, table
@@ -100,6 +101,9 @@ def sections(only: str) -> Iterator[str]:
     yield f"Adapter: {torch_directml.device_name(DEVICE.index).rstrip(chr(0))}."
     if only in "Host time":
         yield f"## Host time of a cached call\n\n{table(['Call', 'µs', 'Over `x + x`'], host_times())}"
+    if only in "Cost of patch()":
+        header = ["Work", "Without `patch()`, µs", "With it, µs", "Ratio"]
+        yield f"## Cost of patch() to the calling thread\n\n{table(header, host.rows())}"
     if only in "Bare descriptor":
         header = ["Ours, ms", "Bare ROI_POOLING, ms", "Ratio"]
         yield f"## Cost of exactness on faster_rcnn\n\n{table(header, beside_the_descriptor())}"

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from timing import interleaved, reported
@@ -14,7 +14,7 @@ from workloads import random_boxes, seeded
 
 import torch_dml_ops
 
-HEADER = ["Model", "Without `patch()`, ms", "With it, ms", "Speed-up"]
+HEADER = ["Model", "Without `patch()`, ms", "With it, ms", "Speed-up", "Target"]
 IMAGE, OBJECTS = (480, 640), 8
 BOTH = "inference", "training step"
 # Untrained scores would miss the thresholds, and leave the later stages without work.
@@ -65,24 +65,6 @@ def patched(call: Callable[[], None]) -> None:
         call()
 
 
-def rows(wanted: Callable[[str], bool]) -> Iterator[list[str]]:
-    for name, (make, images, tasks) in MODELS.items():
-        labels = {f"{name}, batch of {images}, {task}": task for task in tasks}
-        if not any(map(wanted, labels)):
-            continue
-        model = fitted(make, batch := batch_of(images))
-        for label in filter(wanted, labels):
-            yield reported(label, *with_and_without(partial(run, model, batch, labels[label]))[0])
-
-
-def with_and_without(stock: Callable[[], None]) -> tuple[list[str], float]:
-    """The cells of a row, and the speed-up."""
-    ours = partial(patched, stock)
-    ours()  # sets up the convolutions, and grows the heap
-    without, within = interleaved({"stock": stock, "ours": ours}, rounds=3, budget=math.inf).values()
-    return [f"{without * 1e3:.0f}", f"{within * 1e3:.0f}", f"{without / within:.2f}×"], without / within
-
-
 def deformable_detr(task: str) -> Callable[[], None]:
     import transformers
 
@@ -116,12 +98,37 @@ DEFORMABLE_MODELS = {
 }
 
 
-def deformable_rows(only: str) -> list[list[str]]:
-    found = []
+class Timed(NamedTuple):
+    name: str
+    without: float
+    within: float
+    target: float | None
+
+    @property
+    def gain(self) -> float:
+        return self.without / self.within
+
+    def cells(self) -> list[str]:
+        verdict = "none" if self.target is None else f"{self.target:g}×" + " **missed**" * (self.gain < self.target)
+        return [self.name, f"{self.without * 1e3:.0f}", f"{self.within * 1e3:.0f}", f"{self.gain:.2f}×", verdict]
+
+
+def with_and_without(name: str, stock: Callable[[], None], target: float | None = None) -> Timed:
+    ours = partial(patched, stock)
+    ours()  # sets up the convolutions, and grows the heap
+    timed = Timed(name, *interleaved({"stock": stock, "ours": ours}, rounds=3, budget=math.inf).values(), target)
+    reported(*timed.cells())
+    return timed
+
+
+def measured(wanted: Callable[[str], bool]) -> Iterator[Timed]:
+    for name, (make, images, tasks) in MODELS.items():
+        labels = {f"{name}, batch of {images}, {task}": task for task in tasks}
+        if any(map(wanted, labels)):
+            model = fitted(make, batch := batch_of(images))
+            for label in filter(wanted, labels):
+                yield with_and_without(label, partial(run, model, batch, labels[label]))
     for label, (make, target) in DEFORMABLE_MODELS.items():
-        if only in f"Models with deformable attention {label}":
+        if wanted(label):
             torch.manual_seed(0)
-            cells, gain = with_and_without(make())
-            verdict = "none" if target is None else f"{target:g}×" + " **missed**" * (gain < target)
-            found.append(reported(label, *cells, verdict))
-    return found
+            yield with_and_without(label, make(), target)

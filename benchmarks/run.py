@@ -7,7 +7,10 @@ import re
 from importlib import metadata
 from pathlib import Path
 
+import readme
+
 THREADS = 2
+PAGES = Path(__file__).resolve().parent.parent / "docs/benchmarks"
 if hasattr(os, "sched_setaffinity"):  # before any library starts its threads
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:THREADS])
 
@@ -22,44 +25,19 @@ def machine(packages: list[str]) -> str:
     return f"{processor}, {INSTRUCTION_SET}, {THREADS} threads, {platform.system()}; {versions}"
 
 
-def draw_chart(results: list, path: Path) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8, 1 + 0.32 * len(results)), layout="constrained")
-    axes = figure.subplots()
-    for shift, label, colour, field in (
-        (-0.2, "torch or torchvision", "#b8c4d0", "stock"),
-        (0.2, "the fastest peer", "#1f6fb4", "peer"),
-    ):
-        ratios = [getattr(result, field) / result.ours for result in results]
-        bars = axes.barh([row + shift for row in range(len(results))], ratios, 0.4, color=colour, label=f"over {label}")
-        axes.bar_label(bars, fmt="%.1f×", padding=2, fontsize=8)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(results)), [result.name for result in results])
-    axes.set(
-        xscale="log", xlim=(0.25, None), xlabel=f"Speed-up on {THREADS} CPU threads", ylim=(len(results) - 0.4, -0.6)
-    )
-    axes.xaxis.set_major_formatter("{x:g}×")
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
-    figure.savefig(path, dpi=110)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=["cpu", "directml"], default="cpu")
     parser.add_argument("--only", default="", help="just print the rows whose section or name holds this text")
-    parser.add_argument(
-        "--output", type=Path, default=Path(__file__).parent.parent / "docs/benchmarks", help="a folder"
-    )
+    parser.add_argument("--output", type=Path, default=PAGES, help="another folder, which leaves the README alone")
     args = parser.parse_args()
 
-    results: list = []
+    gains: list = []
     if args.device == "cpu":
         import cpu
 
         title, packages = "CPU", ["onnxruntime", "openvino", "opencv-python-headless", "transformers"]
-        sections, results = cpu.page(args.only, THREADS)
+        sections, gains = cpu.page(args.only, THREADS)
     else:
         import directml
         from timing import start_threads
@@ -75,8 +53,12 @@ def main() -> None:
     args.output.mkdir(parents=True, exist_ok=True)
     page = args.output / f"{args.device}.md"
     page.write_text("\n\n".join([f"# {title} benchmark", origin, *sections]) + "\n", encoding="utf-8")
-    if results:
-        draw_chart(results, page.with_suffix(".png"))
+    if gains:
+        import headline
+
+        headline.draw_chart(gains, page.with_suffix(".png"))
+        if args.output == PAGES:
+            readme.write_table("benchmarks/run.py", f"On {machine([])}.\n\n{headline.as_table(gains)}")
     print(f"Wrote {page}")
 
 

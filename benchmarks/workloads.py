@@ -255,7 +255,7 @@ MAIN: dict[str, Workload] = {
     "nms/few": Nms(100, 10, 0.5, stock_only=True),
     "roi_pool/faster_rcnn": RoiPool((1, 512, 38, 63), 300, 16, target=5),
     "roi_pool/wsddn": RoiPool((1, 512, 38, 63), 2000, 16, target=5),
-    "roi_pool/oicr": RoiPool((1, 512, 75, 100), 2000, 8, target=7),
+    "roi_pool/oicr": RoiPool((1, 512, 75, 100), 2000, 8, target=8),
     "roi_pool/fpn": RoiPool((1, 256, 200, 336), 512, 4, max_side=112, target=3.5),
     "roi_pool/tiny": RoiPool((1, 256, 38, 63), 8, 16, target=None),
     "resample/antialias_224": Resample(FULL_HD, (224, 398), antialias=True, target=3),
@@ -269,9 +269,9 @@ MAIN: dict[str, Workload] = {
     "resample/masks": Resample((100, 1, 28, 28), (200, 200), target=3),
     "resample/logits": Resample((2, 21, 65, 65), (520, 520), target=1.5),
     "value_scale/f32_n1": ValueScale((1, 3, 800, 1333)),
-    "value_scale/f32_n8": ValueScale((8, 3, 800, 1333)),
-    "value_scale/u8_n1": ValueScale((1, 3, 800, 1333), dtype=torch.uint8, target=1.5),
-    "value_scale/u8_n8": ValueScale((8, 3, 800, 1333), dtype=torch.uint8, target=2.3),
+    "value_scale/f32_n8": ValueScale((8, 3, 800, 1333), target=1.1),
+    "value_scale/u8_n1": ValueScale((1, 3, 800, 1333), dtype=torch.uint8, target=2),
+    "value_scale/u8_n8": ValueScale((8, 3, 800, 1333), dtype=torch.uint8, target=2.6),
 }
 DEFORMABLE: dict[str, Workload] = {
     "deformable_attention/deformable_detr": Attention(((60, 80), (30, 40), (15, 20), (8, 10)), target=7),

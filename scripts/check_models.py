@@ -1,4 +1,4 @@
-"""Hold stock detectors on DirectML against the CPU, without and with patch(), and write docs/benchmarks/models.md.
+"""Hold stock detectors on DirectML against the CPU, without and with patch(), and write their tables in the docs.
 
 Needs torch-directml, ultralytics 8.3.100 and transformers 4.49. Only the Linux test device counts bytes.
 """
@@ -6,10 +6,8 @@ Needs torch-directml, ultralytics 8.3.100 and transformers 4.49. Only the Linux 
 import argparse
 import ctypes
 import os
-import re
 import sys
 import tempfile
-import warnings
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -24,10 +22,12 @@ import torch_directml
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_dml_ops
+from torch_dml_ops._directml import fallback
 
 ROOT = Path(__file__).resolve().parent.parent
-sys.path.append(str(ROOT / "tests"))
+sys.path += [str(ROOT / "tests"), str(ROOT / "benchmarks")]
 import detectors  # noqa: E402
+import readme  # noqa: E402
 
 KINDS = "detections", "losses", "gradients"
 PAGE = """# Detectors on DirectML
@@ -44,11 +44,10 @@ Adapter: {adapter}. Versions: {versions}.
 
 ## Traffic under `patch()`
 
-Bytes read back for the batch of two. The last column names each operator that has no DirectML kernel, and each that
-reads back 1,000 bytes or more over both runs.
+Bytes read back for the batch of two.
 
-| Model | Inference | Training step | Through the CPU, or read back |
-| --- | --- | --- | --- |
+| Model | Inference | Training step | Reads back 1,000 bytes or more over both | Runs on the CPU |
+| --- | --- | --- | --- | --- |
 {traffic}
 """
 
@@ -73,16 +72,14 @@ class Traffic(TorchDispatchMode):
 
 def traffic(model: torch.nn.Module, device: torch.device) -> str:
     model, (images, targets) = model.to(device), detectors.batch(device)
-    torch.set_warn_always(True)
-    with warnings.catch_warnings(record=True) as caught, Traffic() as mode:
-        warnings.simplefilter("always")
+    with Traffic() as mode:
         with torch.no_grad():
             model.eval()(images)
         inference = mode.bytes.total()
         detectors.backward(model, images, targets)
-    lacking = set(re.findall(r"'aten::(\w+)\S* is not currently supported", str([str(w.message) for w in caught])))
-    listed = [f"`{name}` ({size:,})" for name, size in mode.bytes.most_common() if size >= 1000 or name in lacking]
-    return f"{inference:,} | {mode.bytes.total() - inference:,} | {', '.join(listed) or 'Nothing'}"
+    largest = ", ".join(f"`{name}` ({size:,})" for name, size in mode.bytes.most_common() if size >= 1000)
+    trips = ", ".join(sorted({f"`{trip.operator}`" for trip in fallback.calls}))
+    return f"{inference:,} | {mode.bytes.total() - inference:,} | {largest or 'Nothing'} | {trips or 'Nothing'}"
 
 
 def without_the_patch(saved: Path) -> dict[str, float]:
@@ -112,7 +109,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", help=f"only print these rows, of: {', '.join(detectors.MODELS)}")
     names = parser.parse_args().models
-    errors, reads, failed = [], [], False
+    errors, reads, gradients, failed = [], [], [], False
     for name in names or detectors.MODELS:
         expected, allowed = detectors.reference(model := detectors.build(name))
         with tempfile.TemporaryDirectory() as folder:
@@ -124,6 +121,7 @@ def main() -> None:
             failed |= error > most
             before = f"{stock[kind]:.1e}" if kind in stock else "Raises"
             errors.append(f"| {name * (kind == KINDS[0])} | {kind} | {before} | {error:.1e} | {most:.1e} |")
+        gradients.append(f"| {name} | {before} | {error:.1e} |")  # the last kind
         reads.append(f"| {name} | {read} |")
         print(*errors[-len(KINDS) :], reads[-1], sep="\n", flush=True)
     if not names:
@@ -135,6 +133,8 @@ def main() -> None:
             traffic="\n".join(reads),
         )
         (ROOT / "docs/benchmarks/models.md").write_text(page, encoding="utf-8")
+        header = ["| Model | torch-directml alone | With `patch()` |", "| --- | --- | --- |"]
+        readme.write_table("scripts/check_models.py", "\n".join(header + gradients))
     sys.exit("An error is over what is allowed." if failed else 0)
 
 
