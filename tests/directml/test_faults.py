@@ -1,4 +1,4 @@
-"""A driver may get any one kernel wrong, or refuse it. The faults are injected on the way to the real DirectML."""
+"""A driver may get any one program wrong, or refuse it. The faults are injected on the way to the real DirectML."""
 
 import ctypes
 import warnings
@@ -49,13 +49,13 @@ def expected():
     return run_everything("cpu")
 
 
-def spoil_descriptor(monkeypatch, kernel, fault):
+def spoil_descriptor(monkeypatch, program, fault):
     compile = Device.compile
 
     def spoiled(self, descriptor):
-        if descriptor.name == kernel and fault == "failed creation":
+        if descriptor.name == program and fault == "failed creation":
             monkeypatch.setattr(type(descriptor), "operator_type", 0)
-        elif descriptor.name == kernel:
+        elif descriptor.name == program:
             for field, _ in descriptor._fields_:
                 if field in ("Scale", "SpatialScale"):
                     setattr(descriptor, field, getattr(descriptor, field) / 2)
@@ -66,21 +66,21 @@ def spoil_descriptor(monkeypatch, kernel, fault):
     monkeypatch.setattr(Device, "compile", spoiled)
 
 
-def spoil_shader(monkeypatch, kernel, fault):
+def spoil_shader(monkeypatch, program, fault):
     pipeline, make_step = Device.pipeline, Adapter.shader
 
     def refused(self, code, buffers):
-        return pipeline(self, code[:64] if code is shader.load(kernel).code else code, buffers)
+        return pipeline(self, code[:64] if code is shader.load(program).code else code, buffers)
 
     def halved(self, name, threads, /, **fields):
         """The shader is told of half the work."""
         sizes = {key: fields[key] // 2 for key in ("count", "boxes", "threads", "last_add") if key in fields}
-        return make_step(self, name, threads, **fields | (sizes if name == kernel else {}))
+        return make_step(self, name, threads, **fields | (sizes if name == program else {}))
 
     monkeypatch.setattr(*(Device, "pipeline", refused) if fault == "failed creation" else (Adapter, "shader", halved))
 
 
-def test_every_kernel_has_a_probe_and_passes_it(directml, new_adapter, expected, no_warnings):
+def test_every_program_has_a_probe_and_passes_it(directml, new_adapter, expected, no_warnings):
     shaders = {path.stem for path in (ROOT / "csrc/shaders").glob("*.hlsl")}
     declared = {each.name for each in vars(descriptors).values() if hasattr(each, "operator_type")}
     assert set(PROBES) == shaders | declared
@@ -90,21 +90,21 @@ def test_every_kernel_has_a_probe_and_passes_it(directml, new_adapter, expected,
 
 @pytest.mark.slow
 @pytest.mark.parametrize("fault", ["wrong values", "failed creation"])
-@pytest.mark.parametrize("kernel", PROBES)
-def test_one_kernel_falls_back_alone(directml, new_adapter, monkeypatch, expected, kernel, fault):
-    (spoil_descriptor if kernel.isupper() else spoil_shader)(monkeypatch, kernel, fault)
+@pytest.mark.parametrize("program", PROBES)
+def test_one_program_falls_back_alone(directml, new_adapter, monkeypatch, expected, program, fault):
+    (spoil_descriptor if program.isupper() else spoil_shader)(monkeypatch, program, fault)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         for _ in range(2):
             torch.testing.assert_close(run_everything(directml), expected, rtol=1e-5, atol=1e-4)
     (message,) = [str(each.message) for each in caught]
-    assert f"kernel {kernel} {'cannot be created' if fault == 'failed creation' else 'gave wrong values'}" in message
-    assert ("a shader stands in" if kernel.isupper() else "goes through the CPU") in message
+    assert f"{program} {'cannot be created' if fault == 'failed creation' else 'gave wrong values'}" in message
+    assert ("a shader stands in" if program.isupper() else "goes through the CPU") in message
 
     faults = route.adapter_or_reason(directml).faults
     working = {name for name, each in faults.items() if not each}
-    # Another kernel stops only if its operator cannot do without this one.
-    assert working >= {name for name in PROBES if name not in (kernel, *NEEDED_BY.get(kernel, ()))}
+    # Another program stops only if its operator cannot do without this one.
+    assert working >= {name for name in PROBES if name not in (program, *NEEDED_BY.get(program, ()))}
 
 
 def test_a_failed_probe_leaves_no_plan(directml, new_adapter, monkeypatch):

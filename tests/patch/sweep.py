@@ -76,7 +76,7 @@ def outcome(info, case, device, widen=False):
 
 def verdict(group, case, device):
     """ "right", "wrong" or "raises", with the details; or "left out" if the CPU raises, or DirectML cannot hold it."""
-    info, dtype = group
+    info = group[0]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:

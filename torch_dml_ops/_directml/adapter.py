@@ -1,4 +1,4 @@
-"""Runs descriptors and shaders on one adapter's tensors. It checks each on first use, and caches what it compiles."""
+"""Runs programs, which are descriptors or shaders, on one adapter. It checks each on first use, and caches them."""
 
 import math
 from collections.abc import Callable, Hashable, Sequence
@@ -34,7 +34,7 @@ class Adapter:
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.faults: dict[str, str] = {}  # what is wrong with each kernel that has been used; "" for nothing
+        self.faults: dict[str, str] = {}  # what is wrong with each program that has been used; "" for nothing
         self._unreached: set[str] = set()  # by their probes, so far
         self._carrier = Carrier(device)
         self._compiler = self._carrier.device
@@ -44,10 +44,10 @@ class Adapter:
         self._probing = 0  # how many probes are running
 
     def __str__(self) -> str:
-        return f"on the GPU, in torch-directml's command list ({self._carrier.descriptors} descriptors to lend)"
+        return f"on the GPU, in torch-directml's command list ({self._carrier.slots} binding slots to lend)"
 
     def run(self, *steps: Packed) -> None:
-        """Record the steps, at most one of them an operator: there is one set of descriptors to lend."""
+        """Record the steps, at most one of them an operator: there is one set of binding slots to lend."""
         self._carrier.record(b"".join([each.step for each in steps]), len(steps))
 
     def plan(self, steps_for: Callable[..., Sequence[Packed]], *args: Hashable) -> Plan:
@@ -55,29 +55,29 @@ class Adapter:
 
         Where a step has the number i for a tensor, it gets the i-th tensor that the plan is called with.
         """
-        # A probe must reach its kernel afresh, and must not leave a plan with a kernel that then fails.
+        # A probe must reach its program afresh, and must not leave a plan with a program that then fails.
         return (self._make_plan if self._probing else self._plans)(steps_for, *args)
 
     def shader(self, name: str, threads: int, /, **fields: Any) -> Packed:
         """A step. `fields` are the shader's buffers and constants, by their names; a buffer left unread may be None."""
-        program = shader.load(name)
+        compiled = shader.load(name)
         if name not in self._pipelines and not self.faults.get(name):
             try:
-                self._pipelines[name] = self._compiler.pipeline(program.code, len(program.buffers))
+                self._pipelines[name] = self._compiler.pipeline(compiled.code, len(compiled.buffers))
             except DirectMLError as error:
-                self.faults[name] = f"the kernel {name} cannot be created: {error}"
+                self.faults[name] = f"{name} cannot be created: {error}"
         if fault := self._fault_of(name):
             raise Broken(fault)
         groups = -(-threads // _GROUP_SIZE)
         packed = Step(
             pipeline=self._pipelines[name].address,
-            root_signature=self._compiler.root_signature(len(program.buffers)).address,
-            inputs=len(program.buffers),
+            root_signature=self._compiler.root_signature(len(compiled.buffers)).address,
+            inputs=len(compiled.buffers),
             groups_x=min(groups, _GROUPS_PER_ROW),
             groups_y=-(-groups // _GROUPS_PER_ROW),
-            constants=program.layout.pack(*map(fields.__getitem__, program.constants)),
+            constants=compiled.layout.pack(*map(fields.__getitem__, compiled.constants)),
         )
-        return step([fields[buffer] if buffer else None for buffer in program.buffers], packed, self._pipelines[name])
+        return step([fields[buffer] if buffer else None for buffer in compiled.buffers], packed, self._pipelines[name])
 
     def operator(
         self,
@@ -109,33 +109,33 @@ class Adapter:
         try:
             operator, initializer = self._compiler.compile(descriptor)
         except DirectMLError as error:
-            self.faults[name] = f"the kernel {name} cannot be created: {error}"
+            self.faults[name] = f"{name} cannot be created: {error}"
             return name, None
-        too_many_descriptors = max(operator.descriptors, initializer.descriptors) > self._carrier.descriptors
-        if too_many_descriptors or operator.persistent_bytes or initializer.temporary_bytes:
+        too_many_slots = max(operator.slots, initializer.slots) > self._carrier.slots
+        if too_many_slots or operator.persistent_bytes or initializer.temporary_bytes:
             return name, None
         self.run(step((), Step(dispatchable=initializer.object.address)))
         return name, operator
 
-    def _fault_of(self, kernel: str) -> str:
-        self._unreached.discard(kernel)
-        if kernel not in self.faults:
+    def _fault_of(self, program: str) -> str:
+        self._unreached.discard(program)
+        if program not in self.faults:
             try:
-                self.faults[kernel] = ""  # while its own probe uses it
-                self.faults[kernel] = self._probe(kernel) or self.faults[kernel]
-            except BaseException:  # such as Broken, for another kernel that the probe needs
-                self.faults.pop(kernel, None)
+                self.faults[program] = ""  # while its own probe uses it
+                self.faults[program] = self._probe(program) or self.faults[program]
+            except BaseException:  # such as Broken, for another program that the probe needs
+                self.faults.pop(program, None)
                 raise
-        return self.faults[kernel]
+        return self.faults[program]
 
-    def _probe(self, kernel: str) -> str:
-        self._unreached.add(kernel)
+    def _probe(self, program: str) -> str:
+        self._unreached.add(program)
         try:
             self._probing += 1
-            if not probes.passes(kernel, self):
-                return f"the kernel {kernel} gave wrong values in its check"
+            if not probes.passes(program, self):
+                return f"{program} gave wrong values in its check"
         except DirectMLError as error:
-            return f"the kernel {kernel} failed its check: {error}"
+            return f"{program} failed its check: {error}"
         finally:
             self._probing -= 1
-        return f"the kernel {kernel} cannot be checked" if kernel in self._unreached else ""
+        return f"{program} cannot be checked" if program in self._unreached else ""

@@ -114,7 +114,7 @@ class Plan:
 
 
 class Carrier:
-    """A tiny torch-directml operation whose place in the command list, and whose descriptors, our work takes."""
+    """A tiny torch-directml operation whose place in the command list, and whose binding slots, our work takes."""
 
     def __init__(self, device: torch.device) -> None:
         layout.check(device)
@@ -136,7 +136,7 @@ class Carrier:
         self.record(b"", 0)
         if (state.first_input.Buffer, state.first_input.Offset) != (buffer.Buffer, buffer.Offset):
             raise DirectMLError("torch-directml binds another buffer than the one that we found in its tensor")
-        self.descriptors: int = state.table.SizeInDescriptors
+        self.slots: int = state.table.SizeInDescriptors
 
     def buffer_of(self, tensor: Tensor) -> Any:
         native.dml_buffer_of(c_void_p(tensor._cdata), byref(buffer := BufferBinding()))

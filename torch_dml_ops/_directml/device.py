@@ -14,7 +14,7 @@ BUFFERS, CONSTANTS = 8, 48
 
 class Dispatchable(NamedTuple):
     object: Object
-    descriptors: int
+    slots: int  # in a binding table
     temporary_bytes: int
     persistent_bytes: int
 

@@ -28,7 +28,7 @@ class Unsupported(Exception):
 
 
 class Broken(Unsupported):
-    """A kernel failed on this adapter. The message names it, whichever operator needed it."""
+    """A descriptor or a shader failed on this adapter. The message names it, whichever operator needed it."""
 
 
 def forced() -> set[str]:

@@ -14,11 +14,11 @@ HALF_AND_SINGLE = torch.float16, torch.float32
 PROBES: dict[str, tuple[Callable[[Any], Iterable[Pair]], bool]] = {}
 
 
-def probes(*kernels: str, exact: bool = False) -> Callable[[Probe], Probe]:
-    """Registers probe(adapter). Its calls must reach these kernels; any others that they reach are checked first."""
+def probes(*programs: str, exact: bool = False) -> Callable[[Probe], Probe]:
+    """Registers probe(adapter). Its calls must reach these programs; any others that they reach are checked first."""
 
     def register(probe: Probe) -> Probe:
-        PROBES.update(dict.fromkeys(kernels, (probe, exact)))
+        PROBES.update(dict.fromkeys(programs, (probe, exact)))
         return probe
 
     return register
@@ -30,9 +30,9 @@ def noise(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.from_numpy(values).to(dtype)
 
 
-def passes(kernel: str, adapter: Any) -> bool:
+def passes(program: str, adapter: Any) -> bool:
     """Whether each result is within float32's rounding of the sums, and then one rounding to its dtype."""
-    probe, exact = PROBES[kernel]
+    probe, exact = PROBES[program]
 
     def agree(actual: Tensor, expected: Tensor) -> bool:
         if expected.is_floating_point():

@@ -22,7 +22,7 @@ def _check(boxes: Tensor, scores: Tensor) -> None:
         )
 
 
-class _Suppress(Operator):
+class _Nms(Operator):
     schema = "nms(Tensor boxes, Tensor scores, float iou_threshold) -> Tensor"
 
     @staticmethod

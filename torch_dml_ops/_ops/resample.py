@@ -97,7 +97,7 @@ class _Resample(Linear):
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         scales, mode, size, coordinates = ctx.constants
         input_size = ctx.shape[-len(scales or size) :]
-        return _Adjoint.op(grads[0], scales, mode, input_size, coordinates), None, None, None, None
+        return _ResampleBackward.op(grads[0], scales, mode, input_size, coordinates), None, None, None, None
 
     @classmethod
     def on_batch(cls, batch: Tensor, *args: Any) -> Tensor:
@@ -105,7 +105,7 @@ class _Resample(Linear):
         return cls.op(batch, *args)
 
 
-class _Adjoint(Linear):
+class _ResampleBackward(Linear):
     schema = (
         "_resample_backward(Tensor grad, float[]? scales, str mode, SymInt[] input_size, str coordinates) -> Tensor"
     )
@@ -120,11 +120,11 @@ class _Adjoint(Linear):
 
     @staticmethod
     def run(grad: Tensor, *args: Any) -> Tensor:
-        return backend(grad).resample(grad, *_Adjoint.plan(grad, *args), True)
+        return backend(grad).resample(grad, *_ResampleBackward.plan(grad, *args), True)
 
     @staticmethod
     def fake(grad: Tensor, *args: Any) -> Tensor:
-        return _empty_output(grad, *_Adjoint.plan(grad, *args), True)
+        return _empty_output(grad, *_ResampleBackward.plan(grad, *args), True)
 
     setup_context = staticmethod(_Resample.setup_context)
 

@@ -20,7 +20,7 @@ def _check(name: str, tensor: Tensor, rois: Tensor, ratio: int) -> None:
         raise ValueError(f"dml::roi_align: sampling_ratio may be at most {_MOST_SAMPLES}, not {ratio}")
 
 
-class _Align(Linear):
+class _RoiAlign(Linear):
     schema = (
         "roi_align(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, SymInt pooled_width,"
         " int sampling_ratio, bool aligned) -> Tensor"
@@ -49,16 +49,18 @@ class _Align(Linear):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         (images, _, height, width), (scale, _, _, ratio, aligned) = ctx.shape, ctx.constants
-        return _Spread.op(grads[0], *ctx.saved_tensors, scale, images, height, width, ratio, aligned), *[None] * 6
+        return _RoiAlignBackward.op(grads[0], *ctx.saved_tensors, scale, images, height, width, ratio, aligned), *[
+            None
+        ] * 6
 
 
-class _Spread(Linear):
+class _RoiAlignBackward(Linear):
     schema = (
         "_roi_align_backward(Tensor grad, Tensor rois, float spatial_scale, SymInt images, SymInt height, SymInt width,"
         " int sampling_ratio, bool aligned) -> Tensor"
     )
     on_batch = classmethod(on_channels)
-    setup_context = staticmethod(_Align.setup_context)
+    setup_context = staticmethod(_RoiAlign.setup_context)
 
     @staticmethod
     def _shape(
@@ -72,18 +74,18 @@ class _Spread(Linear):
 
     @staticmethod
     def run(grad: Tensor, rois: Tensor, scale: float, *args: Any) -> Tensor:
-        shape, (ratio, aligned) = _Spread._shape(grad, rois, scale, *args), args[-2:]
+        shape, (ratio, aligned) = _RoiAlignBackward._shape(grad, rois, scale, *args), args[-2:]
         rois = for_backend("roi_align", rois, grad, shape, scale)
         return backend(grad).roi_align_backward(grad, rois, scale, shape, max(ratio, 0), aligned)
 
     @staticmethod
     def fake(grad: Tensor, *args: Any) -> Tensor:
-        return grad.new_empty(_Spread._shape(grad, *args))
+        return grad.new_empty(_RoiAlignBackward._shape(grad, *args))
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         scale, *_, ratio, aligned = ctx.constants
-        return _Align.op(grads[0], *ctx.saved_tensors, scale, *ctx.shape[2:], ratio, aligned), *[None] * 7
+        return _RoiAlign.op(grads[0], *ctx.saved_tensors, scale, *ctx.shape[2:], ratio, aligned), *[None] * 7
 
 
 def roi_align(

@@ -35,7 +35,7 @@ def _pool(input: Tensor, rois: Tensor, scale: float, height: int, width: int, wi
     return backend(input).roi_pool(input, rois, scale, height, width, with_indices)
 
 
-class _Pool(Operator):
+class _RoiPool(Operator):
     schema = (
         "roi_pool(Tensor input, Tensor rois, float spatial_scale, SymInt pooled_height, SymInt pooled_width) -> Tensor"
     )
@@ -52,11 +52,11 @@ class _Pool(Operator):
 
     @classmethod
     def differentiate(cls, *args: Any) -> Tensor:
-        return _PoolWithIndices.op(*args)[0]
+        return _RoiPoolWithIndices.op(*args)[0]
 
 
-class _PoolWithIndices(Operator):
-    schema = _Pool.schema.replace("roi_pool", "roi_pool_with_indices").replace("-> Tensor", "-> (Tensor, Tensor)")
+class _RoiPoolWithIndices(Operator):
+    schema = _RoiPool.schema.replace("roi_pool", "roi_pool_with_indices").replace("-> Tensor", "-> (Tensor, Tensor)")
     on_batch = classmethod(on_channels)
 
     @staticmethod
@@ -65,7 +65,7 @@ class _PoolWithIndices(Operator):
 
     @staticmethod
     def fake(*args: Any) -> tuple[Tensor, Tensor]:
-        output = _Pool.fake(*args)
+        output = _RoiPool.fake(*args)
         return output, torch.empty_like(output, dtype=torch.int32)
 
     @staticmethod
@@ -76,21 +76,21 @@ class _PoolWithIndices(Operator):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        return _Gather.backward(ctx, grads[0])[0] if grads[0] is not None else None, None, None, None, None
+        return _RoiPoolGather.backward(ctx, grads[0])[0] if grads[0] is not None else None, None, None, None, None
 
     @classmethod
     def tangent(cls, ctx: Any, saved: list[Tensor], *tangents: Any) -> tuple[Tensor, None]:
         rois, indices = saved
         if tangents[0] is None:  # only the boxes have one
             return torch.zeros_like(indices, dtype=ctx.dtype), None
-        return _Gather.op(tangents[0], rois, indices), None
+        return _RoiPoolGather.op(tangents[0], rois, indices), None
 
 
 def _on_indexed_channels(operator: Any, batch: Tensor, rois: Tensor, indices: Tensor, *sizes: int) -> Tensor:
     return on_channels(operator, batch, rois, indices.repeat(1, len(batch), 1, 1), *sizes)
 
 
-class _Scatter(Linear):
+class _RoiPoolBackward(Linear):
     schema = (
         "_roi_pool_backward(Tensor grad, Tensor rois, Tensor indices, SymInt images, SymInt height, SymInt width)"
         " -> Tensor"
@@ -106,12 +106,12 @@ class _Scatter(Linear):
 
     @staticmethod
     def run(grad: Tensor, rois: Tensor, indices: Tensor, *sizes: int) -> Tensor:
-        shape = _Scatter._shape(grad, rois, indices, *sizes)
+        shape = _RoiPoolBackward._shape(grad, rois, indices, *sizes)
         return backend(grad).roi_pool_backward(grad, for_backend("roi_pool", rois, grad, shape, 0.0), indices, shape)
 
     @staticmethod
     def fake(grad: Tensor, *args: Any) -> Tensor:
-        return grad.new_empty(_Scatter._shape(grad, *args))
+        return grad.new_empty(_RoiPoolBackward._shape(grad, *args))
 
     @staticmethod
     def setup_context(ctx: Any, args: tuple[Any, ...], output: Tensor) -> None:
@@ -120,10 +120,10 @@ class _Scatter(Linear):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        return _Gather.op(grads[0], *ctx.saved_tensors), None, None, None, None, None
+        return _RoiPoolGather.op(grads[0], *ctx.saved_tensors), None, None, None, None, None
 
 
-class _Gather(Linear):
+class _RoiPoolGather(Linear):
     schema = "_roi_pool_gather(Tensor input, Tensor rois, Tensor indices) -> Tensor"
     on_batch = classmethod(_on_indexed_channels)
 
@@ -145,7 +145,7 @@ class _Gather(Linear):
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
         images, _, height, width = ctx.shape
-        return _Scatter.op(grads[0], *ctx.saved_tensors, images, height, width), None, None
+        return _RoiPoolBackward.op(grads[0], *ctx.saved_tensors, images, height, width), None, None
 
 
 def _save(ctx: Any, input: Tensor, rois: Tensor, indices: Tensor) -> None:

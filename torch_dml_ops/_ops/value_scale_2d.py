@@ -42,7 +42,7 @@ def _on_images(operator: Any, batch: Tensor, *args: Any) -> Tensor:
     return operator.op(batch.flatten(0, -4), *args).unflatten(0, batch.shape[:-3])
 
 
-class _Affine(Linear):
+class _ValueScale2d(Linear):
     schema = "value_scale_2d(Tensor input, float scale, float[] bias) -> Tensor"
     on_batch = classmethod(_on_images)
 
@@ -60,10 +60,10 @@ class _Affine(Linear):
 
     @staticmethod
     def backward(ctx: Any, *grads: Any) -> tuple[Tensor | None, ...]:
-        return _Affine.op(grads[0], *ctx.constants), None, None
+        return _ValueScale2d.op(grads[0], *ctx.constants), None, None
 
 
-class _AffineTensor(Operator):
+class _ValueScale2dTensor(Operator):
     schema = "value_scale_2d_tensor(Tensor input, Tensor scale, Tensor bias) -> Tensor"
     run = staticmethod(_run)
     fake = staticmethod(_fake)
@@ -81,7 +81,7 @@ class _AffineTensor(Operator):
         (grad,), (input, scale), needs = grads, ctx.saved_tensors, ctx.needs_input_grad
         wide = grad.to(compute_dtype(grad.dtype)) if needs[1] or needs[2] else grad
         return (
-            _AffineTensor.op(grad, scale, _zero()) if needs[0] else None,
+            _ValueScale2dTensor.op(grad, scale, _zero()) if needs[0] else None,
             _summed(wide * input.to(wide.dtype), *ctx.forms[1]) if needs[1] else None,
             _summed(wide, *ctx.forms[2]) if needs[2] else None,
         )

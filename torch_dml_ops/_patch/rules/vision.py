@@ -2,18 +2,22 @@
 
 import sys
 
+import torch
+
 from ..._directml.grid_sample import grid_sampler_2d, grid_sampler_2d_backward
 from ..registry import overload
 from ..rule import Rule
 from ..torchvision import KERNELS
 
-_SHADERS = {"aten::grid_sampler_2d": grid_sampler_2d, "aten::grid_sampler_2d_backward": grid_sampler_2d_backward}
+aten = torch.ops.aten
+_LACKING = "torch-directml has no kernel for it"
 
 RULES = [
-    Rule(overload(name), instead=kernel, only_moves=True, why="torch-directml has no kernel")
-    for name, kernel in _SHADERS.items()
-] + [
-    Rule(overload(name), instead=kernel, only_moves=True, why="This package's own operator serves it")
-    for name, kernel in KERNELS.items()
-    if sys.modules.get("torchvision")
+    Rule(aten.grid_sampler_2d.default, instead=grid_sampler_2d, only_moves=True, why=_LACKING),
+    Rule(aten.grid_sampler_2d_backward.default, instead=grid_sampler_2d_backward, only_moves=True, why=_LACKING),
+    *(
+        Rule(overload(name), instead=kernel, only_moves=True, why="This package's own operator serves it")
+        for name, kernel in KERNELS.items()
+        if sys.modules.get("torchvision")
+    ),
 ]
