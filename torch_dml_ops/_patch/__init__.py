@@ -55,9 +55,10 @@ def _install() -> str | None:
     if not _imports("torch_directml"):
         return None
     if not (refusal := why_untested()):
-        from . import dispatcher
+        from . import checkpoints, dispatcher, parameters, storage
 
-        dispatcher.install()
+        for part in dispatcher, storage, checkpoints, parameters:
+            part.install()
     return refusal
 
 

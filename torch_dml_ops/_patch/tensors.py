@@ -74,7 +74,7 @@ def lie_alike(a: Tensor, b: Tensor) -> bool:
     return (a.storage_offset(), a.itemsize, axes[0]) == (b.storage_offset(), b.itemsize, axes[1])
 
 
-def _extent(tensor: Tensor) -> tuple[int, int]:
+def extent(tensor: Tensor) -> tuple[int, int]:
     """Its first byte in its allocation, and the one after its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     first = int(tensor.storage_offset())
@@ -85,7 +85,7 @@ def apart_from(target: Tensor, source: Tensor) -> Tensor:
     """The source, or a copy of it if writing the target could change it."""
     if source.is_cpu or not source.numel() or layout.allocation(source) != layout.allocation(target):
         return source
-    (start, end), (other_start, other_end) = _extent(target), _extent(source)
+    (start, end), (other_start, other_end) = extent(target), extent(source)
     return source.clone() if start < other_end and other_start < end else source
 
 
@@ -94,7 +94,7 @@ def readable_while_writing(target: Tensor, source: Tensor) -> Tensor:
     if source is target or layout.allocation(source) != layout.allocation(target) or lie_alike(target, source):
         return source
     apart = apart_from(target, source)
-    if apart is not source and all(end - start == x.nbytes for x in (target, source) for start, end in [_extent(x)]):
+    if apart is not source and all(end - start == x.nbytes for x in (target, source) for start, end in [extent(x)]):
         raise RuntimeError(
             "unsupported operation: some elements of the input tensor and the written-to tensor refer to a single "
             "memory location. Please clone() the tensor before performing the operation."

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch._ops import OpOverload
 
 from ..._directml import layout
+from .. import storage
 from ..rule import CPUS, GENERIC, Rule
 from .creation import check_dtype
 
@@ -81,10 +82,6 @@ def _is_set_to(a: Tensor, b: Tensor) -> bool:
     return len(geometries) == 1
 
 
-def _no_storage(*args: Any, **options: Any) -> NoReturn:
-    raise NotImplementedError("set_: a tensor on DirectML cannot take a storage; pass it a tensor")
-
-
 def _native(op: OpOverload, function: str) -> Rule:
     why = "A view at an offset is a copy, which loses writes and misplaces gradients"
     return Rule(op, view=function, instead=partial(_refuse, op), only_moves=True, why=why)
@@ -108,9 +105,9 @@ RULES = [
     Rule([aten.set_.default, aten.set_.source_Tensor], instead=_set_, only_moves=True, why="Copies"),
     Rule(
         [aten.set_.source_Storage, aten.set_.source_Storage_storage_offset],
-        instead=_no_storage,
+        instead=storage.set_,
         only_moves=True,
-        why="There is no storage to share",
+        why="Its tensors have no storage",
     ),
     Rule(aten.is_set_to.default, instead=_is_set_to, only_moves=True, why="It would compare copies"),
 ]

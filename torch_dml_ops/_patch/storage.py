@@ -1,0 +1,160 @@
+"""A storage for DirectML's tensors, which have none. Whatever saves a model finds its shared weights by storage."""
+
+from typing import Any, NoReturn
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._C import DisableTorchFunction, StorageBase, TensorBase
+
+from .._directml import layout
+from .._directml.bridge import owns
+from .tensors import extent
+
+DEVICE_TYPE = "privateuseone"
+_WORD = 4  # an allocation is a whole number of these
+_OFFSET_BITS = 36  # enough for any byte of an allocation
+
+
+class Storage(UntypedStorage):
+    """An allocation on DirectML. To torch's C++ it is a meta storage, which has no memory to misread."""
+
+    words: Tensor  # all of the allocation
+
+    def __new__(cls, size: int = 0, *, device: torch.device) -> "Storage":
+        if size < 0:
+            raise RuntimeError(f"a storage cannot have {size} bytes")
+        return _storage(torch.empty(-(-size // _WORD), dtype=torch.int32, device=device), size)
+
+    @property
+    def device(self) -> torch.device:  # type: ignore[override]
+        return self.words.device
+
+    def data_ptr(self) -> int:
+        """A number that tells allocations apart. It is no address."""
+        return layout.allocation(self.words) << _OFFSET_BITS if self.nbytes() else 0
+
+    def cpu(self) -> UntypedStorage:
+        return self.words.cpu().untyped_storage()[: self.nbytes()] if self.nbytes() else UntypedStorage()
+
+    def copy_(self, source: Any, non_blocking: bool | None = None) -> Any:
+        if source.nbytes() != self.nbytes():
+            raise RuntimeError(f"a storage of {self.nbytes()} bytes cannot take a copy of {source.nbytes()}")
+        host = torch.empty(0, dtype=torch.uint8, device="cpu").set_(source.cpu())
+        if padding := self.words.nbytes - len(host):
+            host = torch.cat([host, host.new_zeros(padding)])
+        if len(host):
+            self.words.copy_(host.view(torch.int32))
+        return self
+
+    def fill_(self, value: int) -> "Storage":
+        self._bytes().fill_(value)
+        return self
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, slice):
+            raise NotImplementedError("a storage on DirectML cannot be sliced: slice a tensor")
+        return self._bytes()[index].item()
+
+    def __setitem__(self, index: Any, value: int) -> None:
+        self._bytes()[index] = value
+
+    def resize_(self, size: int) -> NoReturn:
+        raise NotImplementedError("a storage on DirectML cannot be resized: resize a tensor")
+
+    def _bytes(self) -> Tensor:
+        return self.words.view(torch.uint8)[: self.nbytes()]
+
+    # torch's older file format, and pickle, use these two.
+    def _write_file(self, *args: Any) -> None:
+        self.cpu()._write_file(*args)
+
+    def _set_from_file(self, *args: Any) -> "Storage":
+        return self.copy_(UntypedStorage(self.nbytes())._set_from_file(*args))
+
+
+# torch.save takes two tensors to share memory only if their storages are one object.
+_storages: WeakValueDictionary[tuple[int, int], Storage] = WeakValueDictionary()
+
+
+def _storage(tensor: Tensor, size: int) -> Storage:
+    """Of the tensor's allocation."""
+    key = layout.allocation(tensor), size
+    if size and (storage := _storages.get(key)) is not None:
+        return storage
+    storage = _storages[key] = StorageBase.__new__(Storage, size, device="meta")  # type: ignore[call-arg]
+    with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
+        line = torch.empty(0, dtype=torch.int32, device=tensor.device)
+        layout.move_into(line, tensor)
+        storage.words = line.as_strided([layout.capacity(tensor) // _WORD], [1], 0)
+    return storage
+
+
+def _size_asked_for(tensor: Tensor) -> int:
+    """Of its allocation, which was rounded up. safetensors refuses a tensor that is smaller than its storage."""
+    whole, capacity = tensor if tensor._base is None else tensor._base, layout.capacity(tensor)
+    end = max(extent(tensor)[1], extent(whole)[1] if layout.allocation(whole) == layout.allocation(tensor) else 0)
+    return end if 0 <= capacity - end < _WORD else capacity
+
+
+def is_opaque(tensor: Tensor) -> bool:
+    """Whether it is torch-directml's own tensor, and not a wrapper of one."""
+    return (
+        not torch._C._has_storage(tensor)
+        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+        and owns(tensor)
+    )
+
+
+def untyped_storage(self: Tensor) -> UntypedStorage:
+    if not is_opaque(self):
+        return TensorBase.untyped_storage(self)
+    with DisableTorchFunction():
+        return _storage(self, _size_asked_for(self))
+
+
+def data_ptr(self: Tensor) -> int:
+    try:
+        return TensorBase.data_ptr(self)
+    except RuntimeError:
+        if not is_opaque(self):
+            raise
+    return (layout.allocation(self) << _OFFSET_BITS) + extent(self)[0] if self.numel() else 0
+
+
+def _new(cls: Any, *args: Any, **options: Any) -> UntypedStorage:
+    """torch would ask DirectML for an allocator, and crash."""
+    device = options.get("device")
+    if not isinstance(device, (str, torch.device)) or torch.device(device).type != DEVICE_TYPE:
+        return StorageBase.__new__(cls, *args, **options)
+    host = UntypedStorage(*args)
+    return Storage(host.nbytes(), device=torch.device(device)).copy_(host)
+
+
+def _to(self: UntypedStorage, *, device: torch.device, non_blocking: bool = False) -> UntypedStorage:
+    device = torch.device(device)
+    if device == self.device:
+        return self
+    if device.type == DEVICE_TYPE:
+        return Storage(self.nbytes(), device=device).copy_(self)
+    return torch._utils._to(self.cpu() if isinstance(self, Storage) else self, device, non_blocking)
+
+
+def set_(input: Tensor, source: UntypedStorage, offset: int = 0, size: Any = None, stride: Any = ()) -> Tensor:
+    if not isinstance(source, Storage) or source.device != input.device:
+        raise RuntimeError(f"set_: a tensor on {input.device} cannot take a storage on {source.device}")
+    size = [source.nbytes() // input.itemsize] if size is None else size
+    line = input.as_strided([0], [1], 0)
+    layout.move_into(line, source.words)
+    input.data = line.as_strided(size, stride or torch.empty(size, device="meta").stride(), offset)
+    return input
+
+
+def install() -> None:
+    for owner, name, method in (
+        (Tensor, "untyped_storage", untyped_storage),
+        (Tensor, "data_ptr", data_ptr),
+        (UntypedStorage, "__new__", staticmethod(_new)),
+        (UntypedStorage, "to", _to),
+    ):
+        setattr(owner, name, method)
