@@ -15,7 +15,7 @@ import torch
 from support import DIFFERENTIABLE, assert_equal, detector_inputs, for_each, run_python
 
 import torch_dml_ops as dml
-from torch_dml_ops._directml import adapter, bridge, com, route
+from torch_dml_ops._directml import adapter, com, layout, route
 from torch_dml_ops._directml.com import DirectMLError
 from torch_dml_ops._directml.device import Device
 from torch_dml_ops._directml.probes import PROBES
@@ -158,7 +158,7 @@ def test_a_view_sees_writes_to_its_base(inputs):
     ("reason", "sabotage"),
     [
         ("TORCH_DML_OPS_FORCE_CPU is set", lambda patch: patch.setenv("TORCH_DML_OPS_FORCE_CPU", "1")),
-        ("only .* are tested", lambda patch: patch.setattr(bridge.metadata, "version", lambda name: "0.3.0")),
+        ("only .* are tested", lambda patch: patch.setattr(layout.metadata, "version", lambda name: "0.3.0")),
     ],
 )
 def test_the_cpu_route_warns_once_and_is_right(inputs, new_adapter, monkeypatch, reason, sabotage):
@@ -220,7 +220,7 @@ def test_queued_work_keeps_the_tensors_that_python_has_dropped(directml, name):
 
 
 def test_a_tensor_is_held_until_the_gpu_is_done_and_no_longer(inputs):
-    core = ctypes.c_uint64.from_address(inputs[0]._cdata + bridge._CORE_OFFSET).value
+    core = ctypes.c_uint64.from_address(inputs[0]._cdata + 184).value  # Tensor::core, in layout.h
 
     def references():
         com.call(core, "IUnknown::AddRef")

@@ -40,7 +40,10 @@ WITHOUT_EDGES = {
     ),
     *(aten.native_batch_norm_backward, aten.native_layer_norm_backward, aten.native_group_norm_backward),
 }
-BY_STRIDES = aten.as_strided_scatter, aten.is_set_to, aten.set_, aten.native_dropout, aten._unsafe_view
+BY_STRIDES = {
+    *(aten.as_strided_scatter, aten.is_set_to, aten.set_, aten.native_dropout, aten._unsafe_view),
+    *(aten._copy_from, aten._copy_from_and_resize),
+}
 
 
 class Fixed:
@@ -82,7 +85,8 @@ def seeds(pick):
 
     yield "abs neg sign sgn floor ceil round trunc frac sqrt rsqrt reciprocal exp exp2 expm1 erf erfc log log2", [x]
     yield "log10 log1p sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh sigmoid sinc nan_to_num logit", [x]
-    yield "isnan isinf bitwise_not logical_not relu hardsigmoid hardtanh hardswish silu gelu leaky_relu softplus", [x]
+    yield "isnan isinf isposinf isneginf bitwise_not logical_not", [x]
+    yield "relu hardsigmoid hardtanh hardswish silu gelu leaky_relu softplus", [x]
     yield "elu mish hardshrink softshrink log_sigmoid_forward max min prod any all nonzero ones_like zero", [x]
     yield "alias var std var_mean std_mean argmax argmin aminmax trace linalg_vector_norm", [x]
     binary = "add sub mul div floor_divide remainder fmod rsub pow eq ne lt le gt ge bitwise_and bitwise_or bitwise_xor"
@@ -225,6 +229,10 @@ def seeds(pick):
             aligned = [flag] * ("nearest" not in name)
             yield name, [Fixed(R(*before)), after, *aligned]
             yield f"{name}_backward", [Fixed(R(n, c, *after)), after, before, *aligned]
+
+    sampling = Fixed(image), Fixed(R(n, 3, k, 2) / 2), any_of(0, 1, 2), any_of(0, 1, 2), flag
+    yield "grid_sampler_2d", sampling
+    yield "grid_sampler_2d_backward", [Fixed(R(n, c, 3, k)), *sampling, [True, True]]
 
     eps = any_of(1e-5, 0.5)
     batch, maybe = R(*[n + 1, c, h, w, 2][: pick.randint(2, 5)]), lambda value: any_of(value, value, value, None)

@@ -90,7 +90,7 @@ def test_bilinear_of_int8_and_bool(patched):
 @pytest.mark.parametrize("name", CALLS)
 def test_float64_still_works(patched, name):
     x = torch.rand(2, 3, 9, 13, dtype=torch.float64)
-    with pytest.warns(RuntimeWarning, match="no float64"):
+    with pytest.warns(RuntimeWarning, match="no (exact )?float64"):
         torch.testing.assert_close(CALLS[name](x.to(patched)).cpu(), CALLS[name](x))
 
 
@@ -134,7 +134,7 @@ def test_out_forms(patched, overload, arguments, fits):
 
 
 def test_bad_pools_are_refused(patched):
-    with pytest.raises(ValueError, match=r"cannot pool an input of shape \[4, 4\]"):
+    with pytest.raises(RuntimeError, match=r"Expected 3D or 4D tensor, but got \[4, 4\]"):
         aten._adaptive_avg_pool2d(torch.rand(4, 4).to(patched), [2, 2])
-    with pytest.raises(RuntimeError, match="out tensor to have dtype"):
+    with pytest.raises(RuntimeError, match="expected dtype float for `output`"):
         aten.adaptive_avg_pool2d.out(ramp(5, patched), [1, 3], out=torch.zeros(1, 1, 1, 3).half().to(patched))

@@ -102,8 +102,8 @@ def test_float16_inside_the_envelopes_of_an_adapter_that_overflows(rules, patche
 @pytest.mark.parametrize(
     ("op", "wider"),
     [
-        (aten.gelu.out, {"strided": ["self"]}),
-        (aten.mul.out, {"dtypes": [torch.float32, torch.float16, torch.int64]}),
+        (aten.gelu_backward.grad_input, {"strided": ["self", "grad_output"]}),
+        (aten.mul.out, {"dtypes": [torch.float32, torch.float64]}),
         (aten.sum.IntList_out, {"when": None}),
         (aten.bmm.out, {"may_overflow": False}),
     ],
@@ -128,7 +128,7 @@ def test_a_repeated_call_inside_its_envelope_runs_no_python(patched, monkeypatch
     x = torch.rand(4, 4).to(patched)
 
     def work():
-        return (x @ x.t() + x[1]).sum(1).view(2, 2).cpu()
+        return (x @ x.t() + x[1]).exp().view(2, 8).cpu()
 
     expected, frames = work(), []
     monkeypatch.delattr(Envelope, "refusal")
@@ -179,20 +179,28 @@ def test_new_tensors_have_the_cpus_strides(patched):
 
 def test_a_trip_through_the_cpu_warns_once_and_is_recorded(patched):
     x, before = torch.rand(5).to(patched), fallback.bytes_read.copy()
-    with pytest.warns(RuntimeWarning, match="cummax.* through the CPU.*no kernel") as caught:
+    with pytest.warns(RuntimeWarning, match="logcumsumexp.* through the CPU.*no kernel") as caught:
         for _ in range(2):
-            torch.testing.assert_close(x.cummax(0).values.cpu(), x.cpu().cummax(0).values)
+            torch.testing.assert_close(x.logcumsumexp(0).cpu(), x.cpu().logcumsumexp(0))
     assert len(caught) == 1
     assert list((fallback.bytes_read - before).values()) == [40]
 
 
+@pytest.mark.parametrize("shape", [(), (2, 3), (40, 50)])
+def test_printing_is_no_trip(patched, no_warnings, shape):
+    x, before = torch.randn(shape), fallback.calls.total()
+    assert " ".join(repr(x.to(patched)).split()) == " ".join(f"{repr(x)[:-1]}, device='{patched}')".split())
+    assert fallback.calls.total() == before
+
+
 def test_an_operator_that_is_defined_later_goes_the_same_way(patched):
-    library = torch.library.Library("defined_later", "DEF")
-    library.define("double_(Tensor(a!) x) -> Tensor(a!)")
-    library.impl("double_", lambda x: x.mul_(2), "CPU")
+    @torch.library.custom_op("defined_later::double_", mutates_args=["x"], device_types="cpu")
+    def double_(x: torch.Tensor) -> None:
+        x.mul_(2)
+
     x = torch.ones(2, 2).to(patched)
     with pytest.warns(RuntimeWarning, match="double_ goes through the CPU"):
-        torch.ops.defined_later.double_(x[1])
+        double_(x[1])
     assert x.tolist() == [[1, 1], [2, 2]]
 
 

@@ -43,9 +43,9 @@ def test_our_kernels_run(monkeypatch):
     assert len(called) == 3
 
 
-def test_torch_directmls_roi_align_is_wrong_on_a_small_box(directml):
+def test_roi_align_is_right_on_a_box_under_a_cell(directml):
+    """torch-directml's own gives 3.25."""
     args = torch.arange(8.0).view(1, 1, 1, 8).to(directml), torch.tensor([[0, 3, 0, 3.5, 1]]).to(directml), 1, 1.0, 2
-    assert ops.roi_align(*args).item() == 3.25
     with dml.patch():
         assert ops.roi_align(*args).item() == 3.5
 

@@ -14,6 +14,7 @@ from torch._ops import OpOverload
 from .._directml import fallback, layout
 from .._directml.bridge import owns
 from .._directml.fallback import FORCE_VARIABLE, Unsupported
+from . import printing
 from .call import Call, written
 from .registry import overload, register
 from .repairs import run_repaired
@@ -197,3 +198,4 @@ def install() -> None:
     for op, rule in table().items():
         install_rule(rule, op)
     _install_fallback()
+    printing.format_on_the_cpu()

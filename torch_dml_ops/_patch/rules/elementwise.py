@@ -251,6 +251,11 @@ def _isinf(a: Tensor) -> Tensor:
     return a.abs() == math.inf if a.is_floating_point() else torch.zeros_like(a, dtype=torch.bool)
 
 
+def _is_infinity(infinity: float, a: Tensor, *, out: Tensor) -> Tensor:
+    require(out.dtype is torch.bool)
+    return _compare(Operation.EQUAL, False, a, infinity, out=out)
+
+
 def _rsub(a: Tensor, b: Operand, alpha: float = 1) -> Tensor:
     return _sub(b, a, alpha=alpha)
 
@@ -350,6 +355,8 @@ RULES = [
     Rule(aten.equal.default, instead=_equal, why=_MISREADS),
     Rule([aten.isnan.default, aten.isnan.out], instead=_isnan, why="It is one comparison"),
     Rule([aten.isinf.default, aten.isinf.out], instead=_isinf, why="It is one comparison"),
+    Rule(aten.isposinf.out, instead=partial(_is_infinity, math.inf), why="Has no kernel"),
+    Rule(aten.isneginf.out, instead=partial(_is_infinity, -math.inf), why="Has no kernel"),
     Rule(aten.bitwise_and.Tensor_out, instead=partial(_bitwise, Operation.AND), why="Wrong with a number"),
     Rule(aten.bitwise_or.Tensor_out, instead=partial(_bitwise, Operation.OR), why="As `bitwise_and`"),
     Rule(aten.bitwise_xor.Tensor_out, instead=partial(_bitwise, Operation.XOR), why="As `bitwise_and`"),
