@@ -1,6 +1,7 @@
 """The private layouts of torch and torch-directml, with csrc/directml/layout.h. No other module knows them."""
 
 import ctypes
+import gc
 from collections.abc import Iterable
 from ctypes import PYFUNCTYPE, c_int32, c_uint16, c_uint32, c_uint64, c_void_p, py_object
 from functools import cache
@@ -18,6 +19,11 @@ from .com import DirectMLError
 
 TESTED_VERSIONS = ("2.4.1", "0.2.5.dev240914")  # of torch and torch-directml
 ALIGNMENT = 16  # DirectML binds memory only at a multiple of this many bytes
+
+_WRAPPERS = (
+    *(DispatchKey.Python, DispatchKey.Functionalize),
+    *(DispatchKey.FuncTorchBatched, DispatchKey.FuncTorchGradWrapper),
+)
 
 # torch's symbols, on Linux and on Windows.
 _DISPATCHER = "_ZN3c1010Dispatcher13realSingletonEv", "?realSingleton@Dispatcher@c10@@SAAEAV12@XZ"
@@ -106,6 +112,14 @@ def start_true_views(device: torch.device) -> None:
     native.dml_replace_methods(c_void_p(tensor._cdata))
 
 
+def live_tensors() -> list[Tensor]:
+    """All that Python has on DirectML. It walks the whole heap."""
+    found = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+    keys = zip(found, map(torch._C._dispatch_keys, found), strict=True)
+    # A subclass that dispatches in Python, or a wrapper of torch.func's, has no memory of its own.
+    return [each for each, its in keys if its.has(DispatchKey.PrivateUse1) and not any(map(its.has, _WRAPPERS))]
+
+
 def adopt(tensors: Iterable[Tensor]) -> None:
     """Makes true views of those that torch-directml made: its copies, and its aliases of those."""
     by_allocation: dict[int, list[Tensor]] = {}
@@ -134,9 +148,17 @@ def is_partial(tensor: Tensor) -> bool:
     return bool(_is_partial(tensor._cdata))
 
 
-def move_into(tensor: Tensor, other: Tensor) -> None:
-    """Makes it start where the other starts. The caller makes sure that it fits."""
-    _move_into(tensor._cdata, other._cdata, 0)
+def is_shared(tensor: Tensor) -> bool:
+    """Whether another view of its allocation may exist."""
+    if not capacity(tensor):
+        return False
+    com.call(allocation(tensor), "IUnknown::AddRef")
+    return com.call(allocation(tensor), "IUnknown::Release") > 1
+
+
+def move_into(tensor: Tensor, other: Tensor, offset: int = 0) -> None:
+    """Makes it start this many bytes after the other's start. The caller makes sure that it fits."""
+    _move_into(tensor._cdata, other._cdata, offset)
 
 
 # The dispatcher

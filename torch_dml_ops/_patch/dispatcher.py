@@ -1,18 +1,15 @@
 """Puts the table of rules into torch's dispatcher."""
 
 import ctypes
-import gc
 import threading
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor
 from torch._C import DisableTorchFunction, DispatchKey
 from torch._ops import OpOverload
 
 from .._directml import fallback, layout
-from .._directml.bridge import owns
 from .._directml.fallback import FORCE_VARIABLE, Unsupported
 from . import printing
 from .call import Call, written
@@ -188,11 +185,8 @@ def _named_by_the_user() -> set[OpOverload]:
 
 def install() -> None:
     forced.update(_named_by_the_user())
-    earlier = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
     with DisableTorchFunction():
-        # A subclass that dispatches in Python has no memory of its own.
-        earlier = [each for each in earlier if owns(each) and not torch._C._dispatch_keys(each).has(DispatchKey.Python)]
-        if earlier:
+        if earlier := layout.live_tensors():
             _start(earlier[0].device)
             layout.adopt(earlier)
     for op, rule in table().items():

@@ -59,13 +59,21 @@ def _resize_(input: Tensor, size: list[int], *, memory_format: torch.memory_form
         return input
     strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
     start, room = input.storage_offset(), layout.capacity(input) // input.itemsize
-    if not math.prod(size) or start + math.prod(size) <= room:
-        return _as_strided_(input, size, strides)
+    if math.prod(size) and start + math.prod(size) > room:
+        _grow(input, start + math.prod(size))
+    return _as_strided_(input, size, strides)
+
+
+def _grow(input: Tensor, count: int) -> None:
+    """Moves it, and all its views, into a larger allocation."""
+    others = layout.live_tensors() if layout.is_shared(input) else []
+    sharers = [input, *(each for each in others if layout.allocation(each) == layout.allocation(input))]
     with torch._C._InferenceMode(input.is_inference()):
-        grown = torch.empty_strided(size, strides, dtype=input.dtype, device=input.device)
-        if kept := max(room - start, 0):
-            grown.as_strided([kept], [1]).copy_(input.as_strided([kept], [1]))
-    return _become(input, grown)
+        grown = torch.empty_strided([count], [1], dtype=input.dtype, device=input.device)
+        if (whole := retyped(input, input.dtype)).numel():
+            grown[: len(whole)].copy_(whole)  # which also keeps the old memory for as long as the GPU needs it
+    for each in sharers:
+        layout.move_into(each, grown, each.storage_offset() * each.itemsize)
 
 
 def _set_(input: Tensor, source: Tensor | None = None) -> Tensor:
