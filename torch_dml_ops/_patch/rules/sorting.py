@@ -26,18 +26,18 @@ def _topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bo
         return none.clone(), torch.empty_like(none, dtype=torch.int64)
     if input.dtype is torch.int64:  # by the low words, and then by the high ones: the order of ties is kept
         words = copy_of(input).unsqueeze(-1).view(torch.int32)
-        by_low = (words[..., 0] ^ -(2**31)).topk(input.shape[axis], axis, largest).indices
-        order = gather_at(by_low, axis, gather_at(words[..., 1], axis, by_low).topk(k, axis, largest).indices)
+        by_low = torch.topk(words[..., 0] ^ -(2**31), input.shape[axis], axis, largest).indices
+        order = gather_at(by_low, axis, torch.topk(gather_at(words[..., 1], axis, by_low), k, axis, largest).indices)
     else:
         operation = Operation.RANK if input.is_floating_point() else Operation.CAST
         ranks = compute(input.new_empty(input.shape, dtype=torch.int32), operation, input.dtype, input)
-        order = ranks.topk(k, axis, largest).indices
+        order = torch.topk(ranks, k, axis, largest).indices
     return gather_at(input, axis, order), order
 
 
 def _sort(input: Tensor, *, stable: bool | None, dim: int = -1, descending: bool = False) -> tuple[Tensor, Tensor]:
     count = input.shape[axis_of(input, dim)] if input.dim() else 1
-    values, order = (input.int() if input.dtype is torch.bool else input).topk(count, dim, descending)
+    values, order = torch.topk(input.int() if input.dtype is torch.bool else input, count, dim, descending)
     return values.to(input.dtype), order
 
 
