@@ -11,7 +11,7 @@ from ._ops.roi_pool import RoIPool, roi_pool
 from ._ops.value_scale_2d import ValueScale2d, normalize, value_scale_2d
 from ._patch import patch
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Resample",
     "RoIAlign",

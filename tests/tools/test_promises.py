@@ -60,3 +60,12 @@ def test_stored_models_of_the_second_release_open():
     torch.testing.assert_close(stored["align"](stored["resizes"](images), rois), stored["aligned"])
     for model in (stored["fx"], torch.jit.load(STORED / "0.2.0/scripted.pt")):
         torch.testing.assert_close(model(images, rois), stored["output"])
+
+
+def test_stored_files_of_the_third_release_open():
+    stored = torch.load(STORED / "0.3.0/models.pt", weights_only=False)
+    for model in (stored["fx"], torch.jit.load(STORED / "0.3.0/scripted.pt")):
+        torch.testing.assert_close(model(*stored["inputs"]), stored["output"])
+    checkpoint = torch.load(STORED / "0.3.0/from_directml.pt", map_location="cpu", weights_only=True)
+    values = {name: tensor.tolist() for name, tensor in checkpoint.items()}
+    assert values == {"whole": [[0, 1, 2], [3, 4, 5]], "column": [1, 4], "counts": [2**40, 3]}
