@@ -269,6 +269,8 @@ def seeds(pick):
     yield "multilabel_margin_loss_backward", [*map(Fixed, (of_losses, scores, labels)), reduction, Fixed(is_label)]
     yield "multilabel_margin_loss_forward", [scores, Fixed(labels), reduction]
 
+    heads = [Fixed(R(n, 2, h, 4).to(dtype)) for dtype in [any_of(torch.float32, torch.float64)] * 3]
+    yield "_scaled_dot_product_attention_math", [*heads, None, 0.0, flag]
     yield "_transform_bias_rescale_qkv", [R(n, h, 12), R(12), 2]
     yield "_masked_softmax", [Fixed(R(n, 2, h, h)), Fixed(torch.arange(h).expand(n, h) > 2), 3, 1]
     tokens, projections = Fixed(R(n, h, 4)), [Fixed(R(*each) / 4) for each in ([12, 4], [12], [4, 4], [4])]

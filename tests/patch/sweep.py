@@ -104,10 +104,21 @@ def _is_the_cpus_error(group, case, found, expected):
     if dtype not in (torch.float16, torch.float32):
         return False
     exact = [a.to(b.dtype) for a, b in zip(outcome(info, case, "cpu", widen=True), expected, strict=True)]
-    # In float16 each step of a gradient is rounded, and large terms can then cancel.
-    return not difference(found, exact, typical=torch.max if dtype is torch.float16 else torch.median)
+    if not difference(found, exact, typical=torch.max if dtype is torch.float16 else torch.median):
+        return True
+    # In float16 each step of a gradient is rounded, and large terms can then cancel. The CPU's error shows how far.
+    return dtype is torch.float16 and all(map(_is_about_as_near, found, expected, exact))
+
+
+def _is_about_as_near(ours, theirs, exact):
+    if not difference([ours], [theirs]):
+        return True
+    if (ours.shape, ours.dtype) != (theirs.shape, torch.float16):
+        return False
+    most = 4 * (theirs - exact).nan_to_num(0, 0, 0).abs().max().item()
+    return (ours.isclose(theirs, 5e-3, 0, equal_nan=True) | ours.isclose(exact, 0, most)).all()
 
 
 def names_a_limit(message):
     """Whether an exception says what DirectML cannot do, or what torch allows only on the CPU."""
-    return any(words in message for words in ("DirectML has no", "to be on cpu"))
+    return any(words in message for words in ("DirectML has no", "on DirectML must", "to be on cpu"))

@@ -77,13 +77,16 @@ def test_an_unknown_instruction_set_is_named():
 @pytest.mark.toolchain
 @pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 @pytest.mark.slow
-def test_under_sanitizers(tmp_path):
+@pytest.mark.parametrize("lanes", [8, 16])
+def test_under_sanitizers(tmp_path, lanes):
+    """Sixteen lanes are AVX-512's kernels, but for two permutes, on a processor that need not have it."""
     package = shutil.copytree(Path(dml.__file__).parent, tmp_path / "torch_dml_ops")
     name = core.instruction_sets()[:2][-1]
     flags = "-std=c++20 -O1 -g1 -shared -fPIC -Wno-psabi -ffp-contract=off -fno-strict-aliasing -fno-exceptions"
     flags += " -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all" + " -mavx2 -mf16c" * (
         name == "avx2"
     )
+    flags += f" -DDML_WIDTH={lanes}"
     sources = sorted((ROOT / "csrc/cpu").glob("*.cpp"))
     subprocess.run(["g++", *flags.split(), *sources, "-o", package / f"_cpu/kernels-{name}.so"], check=True)
     runtimes = [

@@ -26,6 +26,8 @@ _DRAWS = {
     *(aten.uniform_, aten.normal_, aten.bernoulli_, aten.random_),
     *(aten.exponential_, aten.geometric_, aten.cauchy_, aten.log_normal_),
 }
+# These factor the transpose of a contiguous `A`. Their derivatives ask the tensor on the device whether it was one.
+_FACTORISATIONS = {aten._linalg_det, aten._linalg_slogdet, aten._linalg_solve_ex}
 
 
 def device_of(*args: Any) -> torch.device:
@@ -68,6 +70,8 @@ def through_cpu(
         blanks["self"] = torch.empty_strided(args[0].shape, args[0].stride(), dtype=args[0].dtype, device="cpu")
 
     def run(arguments: dict[str, Any]) -> Any:
+        if op.overloadpacket in _FACTORISATIONS and not given["A"].is_contiguous():
+            arguments["A"] = arguments["A"].mT.contiguous().mT
         call = _with_tensors_for_numbers(Call(op).replace(arguments))
         results = kernel(*call.arguments.values()) if kernel else call.run()
         copies = tree_leaves([arguments[name] for name in names if given[name] is not None])

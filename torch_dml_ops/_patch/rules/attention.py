@@ -1,16 +1,26 @@
-"""The fused forms that nn.MultiheadAttention and nn.TransformerEncoderLayer take for inference."""
+"""Attention, and the fused forms that nn.MultiheadAttention and nn.TransformerEncoderLayer take for inference."""
 
 import math
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..envelope import FLOAT32, Envelope
 from ..rule import CPUS, Rule
 from ..tensors import require
 
 aten = torch.ops.aten
 _KEY_PADDING = 1  # a mask_type
+
+
+def _attention(*args: Any, **options: Any) -> tuple[Tensor, ...]:
+    """torch's composition, with float16 widened as in the fused kernels of the CPU and CUDA."""
+    wide = [each.float() if getattr(each, "dtype", None) is torch.float16 else each for each in args]
+    require(all(each.dtype is args[0].dtype for each in args[:3]))
+    results = aten._scaled_dot_product_attention_math.default.decompose(*wide, **options)
+    return tuple(each.to(args[0].dtype) for each in results)
 
 
 def _split_heads(qkv: Tensor, bias: Tensor, heads: int) -> tuple[Tensor, ...]:
@@ -32,6 +42,13 @@ def _activated_product(
 
 
 RULES = [
+    Rule(
+        aten._scaled_dot_product_attention_math.default,
+        stock=Envelope(dtypes=FLOAT32, strided=["query", "key", "value", "attn_mask"]),
+        instead=_attention,
+        only_moves=True,
+        why="Rounds the scores to float16, where they can also overflow",
+    ),
     Rule(
         [aten._native_multi_head_attention.default, aten._transformer_encoder_layer_fwd.default],
         borrowed=CPUS,
