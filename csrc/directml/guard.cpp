@@ -70,7 +70,7 @@ struct Signature {
       case Value::kTensor: {
         const Tensor& tensor = *value.tensor;
         if (!tensor.is_defined()) return;
-        add(tensor.dtype << 16 | tensor.device_type << 8 | tensor.device_index);
+        add(tensor.dtype << 16 | tensor.device_type << 8 | tensor.device_index), add(tensor.keys);
         return tensor.is_directml() ? add_device_tensor(tensor, in_list) : add_host_tensor(tensor);
       }
       default: known = false;

@@ -25,7 +25,7 @@ EDGES[torch.float32] = [*EDGES[torch.float32], 1e15, -12345678.0]
 # What the CPU gives for NaN and infinity in these depends on the order of its sums, or on its vector width.
 FINITE_ONLY = {
     *(aten.var_mean, aten.std_mean, aten.hardtanh_backward, aten.elu_backward),
-    *(aten.hardshrink_backward, aten.softshrink_backward),
+    *(aten.hardshrink_backward, aten.softshrink_backward, aten.softplus_backward),
     *(aten.convolution_overrideable, aten.convolution_backward_overrideable, aten._softmax_backward_data),
 }
 # And in these, so does what it gives at a corner or on overflow.
@@ -75,6 +75,7 @@ def seeds(pick):
     shape = [any_of(1, 2, 2, 3, 4, 5) for _ in range(any_of(0, 1, 2, 2, 3, 4, 5, 5, 6, 7))]
     if shape and pick.random() < 0.06:
         shape[pick.randrange(len(shape))] = 0
+    shape = [1] * 9 * (pick.random() < 0.05) + shape
     rank, flag, other_flag = len(shape), any_of(False, True), any_of(False, True)
     dim, narrower = pick.randrange(-max(rank, 1), max(rank, 1)), [any_of(n, n, 1) for n in shape[any_of(0, 0, 1, 2) :]]
     dims, length = pick.sample(range(rank), pick.randint(min(rank, 1), rank)), shape[dim] if shape else 1
@@ -435,7 +436,8 @@ def trials(op, count, dtype=None):
             continue
         try:
             like = trial.run("cpu") if outs(op) else None
-            if like and any(each is None for each in like):  # an `out=` form needs every gradient
+            wanted = trial.args[-1] if "output_mask" in str(op._schema) else []
+            if like and (any(x is None for x in like) or not all(wanted)):  # `out=` needs every gradient
                 continue
             expected = trial.run("cpu", like)
         except Exception:

@@ -6,6 +6,7 @@ import warnings
 import torch
 from agreement import HELD, Unheld, difference, on_host, strided
 from torch.testing._internal.common_methods_invocations import op_db
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 DTYPES = torch.float32, torch.float16, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool
@@ -18,6 +19,14 @@ GROUPS = [
     for dtype in DTYPES
     if dtype in info.supported_dtypes("cpu") and not info.name.startswith(("jiterator", "sparse."))
 ]
+
+
+class StableSorts(TorchDispatchMode):
+    def __torch_dispatch__(self, op, types, args=(), options=None):
+        if op.overloadpacket is not torch.ops.aten.sort:
+            return op(*args, **options or {})
+        given = dict(zip(["dim", "descending"], args[1:], strict=False)) | (options or {})
+        return torch.ops.aten.sort.stable(args[0], **given | {"stable": True})
 
 
 def label(group):
@@ -45,7 +54,7 @@ def describe(case):
     return f"{args} {options or ''} {'plain' if offset is None else 'strided'}"[:200]
 
 
-def outcome(info, case, device, widen=False):
+def outcome(info, case, device, widen=False, gain=1):
     """The results, and then the gradients."""
     sample, offset = case
 
@@ -53,6 +62,8 @@ def outcome(info, case, device, widen=False):
         if tensor.dtype not in HELD or tensor.layout is not torch.strided:
             raise Unheld
         values = tensor.detach().to(WIDER.get(tensor.dtype, tensor.dtype) if widen else tensor.dtype, copy=True)
+        if gain != 1 and values.is_floating_point():
+            values *= gain
         if offset == "contiguous":
             values = values.contiguous()
         moved = strided(values, device, offset) if isinstance(offset, int) else values.to(device)
@@ -99,6 +110,9 @@ def _is_the_cpus_error(group, case, found, expected):
         return False
     if not difference(found, outcome(info, (case[0], "contiguous"), "cpu")):  # some of its kernels misread strides
         return True
+    if info.name in ("sort", "argsort", "msort"):  # ours is always stable
+        with StableSorts():
+            return not difference(found, outcome(info, case, "cpu"))
     if dtype is torch.uint8 and ("interpolate" in info.name or "upsample" in info.name):  # it rounds after each axis
         return (found[0] - outcome(info, case, "cpu", widen=True)[0].clamp(0, 255)).abs().max() < 0.501
     if dtype not in (torch.float16, torch.float32):
@@ -106,16 +120,18 @@ def _is_the_cpus_error(group, case, found, expected):
     exact = [a.to(b.dtype) for a, b in zip(outcome(info, case, "cpu", widen=True), expected, strict=True)]
     if not difference(found, exact, typical=torch.max if dtype is torch.float16 else torch.median):
         return True
-    # In float16 each step of a gradient is rounded, and large terms can then cancel. The CPU's error shows how far.
-    return dtype is torch.float16 and all(map(_is_about_as_near, found, expected, exact))
+    # In float16 each step is rounded, and large terms can then cancel. Two things show how far: the CPU's own error,
+    # and what one rounding of the inputs does to the exact result.
+    nudged = outcome(info, case, "cpu", widen=True, gain=1 - 2**-10) if dtype is torch.float16 else None
+    return bool(nudged) and all(map(_is_about_as_near, found, expected, exact, nudged))
 
 
-def _is_about_as_near(ours, theirs, exact):
+def _is_about_as_near(ours, theirs, exact, nudged):
     if not difference([ours], [theirs]):
         return True
     if (ours.shape, ours.dtype) != (theirs.shape, torch.float16):
         return False
-    most = 4 * (theirs - exact).nan_to_num(0, 0, 0).abs().max().item()
+    most = 4 * max((each - exact).nan_to_num(0, 0, 0).abs().max().item() for each in (theirs, nudged))
     return (ours.isclose(theirs, 5e-3, 0, equal_nan=True) | ours.isclose(exact, 0, most)).all()
 
 

@@ -22,3 +22,23 @@ def test_samples(patched):
     assert not [
         each for each in verdicts if each[0] == "wrong" or (each[0] == "raises" and not sweep.names_a_limit(each[1]))
     ]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore")
+def test_what_the_cpu_refuses_is_refused(patched):
+    import sweep
+
+    def raises(info, sample, device):
+        try:
+            sweep.outcome(info, (sample, None), device)
+        except Exception:
+            return True
+        return False
+
+    bad = [
+        (info, each.sample_input) for info in sweep.op_db if info.error_inputs_func for each in info.error_inputs("cpu")
+    ]
+    refused = [(info, sample) for info, sample in bad if raises(info, sample, "cpu")]
+    assert len(refused) > 400
+    assert not [(info.name, sample) for info, sample in refused if not raises(info, sample, patched)]

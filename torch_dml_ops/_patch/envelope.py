@@ -13,6 +13,7 @@ from .call import Call, outs, written
 from .tensors import lie_alike
 
 FLOATS, FLOAT32 = (torch.float32, torch.float16), (torch.float32,)
+MOST_AXES = 8  # with more, even an allocation of torch-directml's can overrun the stack
 _saturating: dict[torch.device, bool] = {}
 
 
@@ -20,13 +21,13 @@ def saturates(device: torch.device) -> bool:
     """Whether torch-directml's float16 stops at its largest value, as it does on a GPU without 16-bit arithmetic."""
     if device not in _saturating:
         large = torch.full((1, 1), 6e4, dtype=torch.float16, device="cpu").to(device)
+        found = True
         try:
             _saturating[device] = False  # which lets the next call in
-            square = large @ large
+            found = (large @ large).item() != math.inf
         finally:
-            _saturating[device] = True
+            _saturating[device] = found
             layout.native.dml_forget_verdicts()
-        _saturating[device] = square.item() != math.inf
     return _saturating[device]
 
 

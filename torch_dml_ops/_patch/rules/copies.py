@@ -12,7 +12,7 @@ from ..._directml.elementwise import Operation, compute, flipped
 from ..._directml.fallback import Unsupported
 from ..._directml.strided import TYPES
 from ..call import Call
-from ..envelope import FLOATS, Envelope
+from ..envelope import FLOATS, MOST_AXES, Envelope
 from ..rule import CPUS, GENERIC, Rule, decomposed
 from ..tensors import (
     apart_from,
@@ -33,7 +33,7 @@ aten = torch.ops.aten
 
 def _is_plain_copy(call: Call) -> bool:
     """one shape; floats on the device, and whole allocations to and from the host."""
-    if call.self.shape != call.src.shape or call.non_blocking:
+    if call.self.shape != call.src.shape or call.non_blocking or call.self.is_neg() or call.src.is_neg():
         return False
     if call.self.is_cpu or call.src.is_cpu:
         return (
@@ -71,14 +71,20 @@ def _copy_on_device(target: Tensor, source: Tensor) -> None:
         _copy_by_the_cpu(target, source, reason)
 
 
+def _is_whole(tensor: Tensor) -> bool:
+    """Whether it can move to or from the host as it is."""
+    return tensor.is_contiguous() and not layout.is_partial(tensor) and tensor.dim() <= MOST_AXES
+
+
 def _downloaded(source: Tensor) -> Tensor:
-    whole = source.is_contiguous() and not layout.is_partial(source)
-    staged = source if whole else source.new_empty(source.shape).copy_(source)
-    return torch.empty(source.shape, dtype=source.dtype, device="cpu").copy_(staged)
+    staged = source if _is_whole(source) else source.new_empty(source.numel())
+    if staged is not source:
+        staged.view(source.shape).copy_(source)
+    return torch.empty(staged.shape, dtype=source.dtype, device="cpu").copy_(staged).view(source.shape)
 
 
 def _uploaded(source: Tensor, like: Tensor) -> Tensor:
-    return like.new_empty(source.shape).copy_(source.to(like.dtype).contiguous())
+    return like.new_empty(source.numel()).copy_(source.to(like.dtype).contiguous().view(-1)).view(source.shape)
 
 
 def _copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) -> Tensor:
@@ -89,11 +95,15 @@ def _copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) -
     if not target.numel() or target is source:
         return target
     check_writable(target)
+    if target.is_neg() or source.is_neg():  # as `z.conj().imag` is: its memory holds the negated values
+        values = torch._neg_view(source).neg() if source.is_neg() else source
+        (torch._neg_view(target) if target.is_neg() else target).copy_(-values if target.is_neg() else values)
+        return target
     if not source.is_cpu and source.device != target.device:
         source = _downloaded(source)
     if target.is_cpu:
         return target.copy_(source)
-    if source.is_cpu and target.is_contiguous() and not layout.is_partial(target):
+    if source.is_cpu and _is_whole(target):
         return target.copy_(source.expand(target.shape).to(target.dtype).contiguous())
     _copy_on_device(target, _uploaded(source, target) if source.is_cpu else source)
     return target
@@ -204,7 +214,9 @@ def _padding(ops: list[Any], on_cpu: Any) -> Rule:
 TRANSFERS = [
     Rule(
         aten.copy_.default,
-        stock=Envelope(dtypes=TYPES, axes=range(65), strided=["self", "src"], on_host=True, when=_is_plain_copy),
+        stock=Envelope(
+            dtypes=TYPES, axes=range(MOST_AXES + 1), strided=["self", "src"], on_host=True, when=_is_plain_copy
+        ),
         instead=_copy_,
         only_moves=True,
         why="Misreads a broadcast, overruns a view, keeps 32 bits of 64, and saturates casts",

@@ -10,7 +10,7 @@ from ..._directml.elementwise import Operation, compute
 from ..._directml.route import MOST_BYTES
 from ..._directml.strided import TYPES
 from ..call import Call
-from ..envelope import Envelope
+from ..envelope import MOST_AXES, Envelope
 from ..rule import GENERIC, Rule
 from ..tensors import require
 
@@ -23,13 +23,14 @@ def check_dtype(dtype: torch.dtype) -> None:
 
 
 def _can_allocate(call: Call) -> bool:
-    """a dtype and an adapter that exist, under 2^31 elements, and no memory format."""
+    """a dtype and an adapter that exist, under 2^31 elements, up to 8 axes, and no memory format."""
     strides = call.arguments.get("stride")
     if min([*call.size, *(strides or ())], default=0) < 0 or (strides is not None and len(strides) != len(call.size)):
         return False
     span = 1 + sum((size - 1) * stride for size, stride in zip(call.size, strides or (), strict=False))
     return (
         call.dtype in TYPES
+        and len(call.size) <= MOST_AXES
         and (call.device.index or 0) < torch_directml.device_count()
         and max(torch.Size(call.size).numel(), span, *call.size) <= MOST_BYTES
         and call.arguments.get("memory_format") in (None, torch.contiguous_format)
@@ -44,8 +45,14 @@ def _empty(*geometry: list[int], device: torch.device, dtype: Any = None, **opti
     check_dtype(plan.dtype)
     if (device.index or 0) >= torch_directml.device_count():
         raise RuntimeError(f"there is no {device}: DirectML has {torch_directml.device_count()} adapters")
-    if max(plan.numel(), plan.untyped_storage().nbytes() // plan.itemsize, *plan.shape, 0) > MOST_BYTES:
-        raise RuntimeError(f"a tensor on DirectML must have under 2^31 elements, not shape {list(plan.shape)}")
+    span = plan.untyped_storage().nbytes() // plan.itemsize
+    if max(plan.numel(), span, *plan.shape) > MOST_BYTES or plan.dim() > 64:
+        raise RuntimeError(
+            f"a tensor on DirectML must have under 2^31 elements and at most 64 axes, not shape {list(plan.shape)}"
+        )
+    if plan.dim() > MOST_AXES:
+        line = torch.empty_strided([span], [1], dtype=plan.dtype, device=device)
+        return line.as_strided(plan.shape, plan.stride()).data
     return torch.empty_strided(plan.shape, plan.stride(), dtype=plan.dtype, device=device)
 
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..call import Call
-from ..envelope import Envelope
+from ..envelope import FLOAT32, Envelope
 from ..repairs import contiguous
 from ..rule import GENERIC, Rule
 from ..tensors import require
@@ -192,10 +192,10 @@ RULES = [
     ),
     Rule(
         aten.native_layer_norm_backward.default,
-        stock=_LAYER,
+        stock=Envelope(dtypes=FLOAT32, axes=range(1, 5), when=_is_plain_layer_norm),
         repairs=[contiguous],
         instead=_layer_norm_backward,
-        why="Removes the device if a weight is frozen or missing",
+        why="Removes the device if a weight is frozen or missing, and loses digits in float16",
     ),
     Rule(aten.native_group_norm.default, instead=_group_norm, why="Raises on a tensor without elements"),
     Rule(aten.native_group_norm_backward.default, instead=_group_norm_backward, why="Has no kernel"),
