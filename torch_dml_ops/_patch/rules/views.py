@@ -60,7 +60,7 @@ def _resize_(input: Tensor, size: list[int], *, memory_format: torch.memory_form
     strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
     start, room = input.storage_offset(), layout.capacity(input) // input.itemsize
     if math.prod(size) and start + math.prod(size) > room:
-        _grow(input, start + math.prod(size))
+        _grow(input, int(start) + math.prod(size))
     return _as_strided_(input, size, strides)
 
 
@@ -73,7 +73,7 @@ def _grow(input: Tensor, count: int) -> None:
         if (whole := retyped(input, input.dtype)).numel():
             grown[: len(whole)].copy_(whole)  # which also keeps the old memory for as long as the GPU needs it
     for each in sharers:
-        layout.move_into(each, grown, each.storage_offset() * each.itemsize)
+        layout.move_into(each, grown, int(each.storage_offset()) * each.itemsize)
 
 
 def _set_(input: Tensor, source: Tensor | None = None) -> Tensor:
