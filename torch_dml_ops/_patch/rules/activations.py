@@ -120,7 +120,7 @@ def _has_plain_options(call: Call) -> bool:
 
 
 _POINTWISE = Envelope(in_place=True, shape=_same_shapes, when=_has_plain_options)
-_IN_FLOAT32 = Envelope(FLOAT32, in_place=True, shape=_same_shapes, when=_has_plain_options)
+_IN_FLOAT32 = Envelope(FLOAT32, shape=_same_shapes, when=_has_plain_options)
 _SOFTMAX = Envelope(axes=range(1, 6), strided=["self"], shape=_same_shapes, when=_is_along_an_axis)
 _STRIDES = "Takes a strided tensor for a contiguous one"
 

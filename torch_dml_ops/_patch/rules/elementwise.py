@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._directml import layout
 from ..._directml.adapter import CACHED_OPERATORS
 from ..._directml.elementwise import Operand, Operation, compute, plan_for, repeatable
+from ..._directml.layout import allocation
 from ..call import Call
 from ..envelope import FLOAT32, Envelope
 from ..repairs import contiguous, flatten, promote
@@ -298,6 +299,12 @@ def _has_tame_numbers(call: Call) -> bool:
     return all(x == 0 or 1 / most <= abs(float(x)) <= most for x in numbers)
 
 
+def _keeps_other(call: Call) -> bool:
+    """numbers that are 0 or of ordinary size, `alpha` only in float32, and an `out` that is not `other`."""
+    is_on_the_gpu = isinstance(call.other, Tensor) and not call.other.is_cpu
+    return _has_tame_numbers(call) and not (is_on_the_gpu and allocation(call.other) == allocation(call.out))
+
+
 def _compares_float32(call: Call) -> bool:
     """a finite number."""
     return isinstance(call.other, Tensor) or abs(call.other) <= _LARGEST
@@ -312,6 +319,7 @@ UNARY = Envelope(strided=["self", "out"], in_place=True, shape=broadcast_shape)
 _ARITHMETIC = Envelope(
     strided=["self", "other", "out"], numbers=["other"], in_place=True, shape=broadcast_shape, when=_has_tame_numbers
 )
+_SUM = replace(_ARITHMETIC, when=_keeps_other)  # torch-directml would make x -= x double x
 _COMPARISON = Envelope(
     dtypes=FLOAT32,
     other_dtypes={"out": torch.bool},
@@ -329,8 +337,8 @@ def _comparison(ops: list[Any], operation: Operation, swap: bool = False) -> Rul
 
 
 RULES = [
-    Rule(aten.add.out, stock=_ARITHMETIC, instead=_add, why=_INEXACT),
-    Rule(aten.sub.out, stock=_ARITHMETIC, instead=_sub, why=_INEXACT),
+    Rule(aten.add.out, stock=_SUM, instead=_add, why=_INEXACT),
+    Rule(aten.sub.out, stock=_SUM, instead=_sub, why=_INEXACT),
     Rule(aten.mul.out, stock=replace(_ARITHMETIC, numbers=["self", "other"]), instead=_mul, why=_INEXACT),
     Rule(aten.div.out, stock=_ARITHMETIC, instead=_div, why=_INEXACT),
     Rule(aten.div.out_mode, instead=_div, why="Misses exact multiples"),
