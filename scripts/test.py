@@ -23,7 +23,8 @@ from build_wheels import ROOT, build_wheel
 
 CACHE, TESTS, WHEELS = ROOT / ".cache", ROOT / "tests", ROOT / ".cache/wheels"
 NEWEST = ["torch==2.14.1", "torchvision==0.29.1", "mypy==2.5.0", "ruff==0.17.8"]
-OLDEST = ["build", "transformers==4.49.0", "ultralytics==8.3.100"]  # Ultralytics is AGPL, so never a dependency
+# Ultralytics is AGPL, so never a dependency. Without torch's pin, pip would upgrade it for accelerate.
+OLDEST = ["build", "torch==2.4.1", "accelerate==1.15.0", "transformers==4.49.0", "ultralytics==8.3.100"]
 HAS_ADAPTER = "import torch_directml; assert torch_directml.is_available()"
 # These test the native libraries, which are the same for both versions of torch.
 NATIVE_ONLY = "test_under_sanitizers or test_the_other_instruction_sets or test_more_than_2_to_the_31_outputs"

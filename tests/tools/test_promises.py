@@ -12,7 +12,8 @@ import torch_dml_ops as dml
 from torch_dml_ops import _patch
 
 STORED = ROOT / "tests/stored"  # written on torch 2.4.1, by 0.1.0 or by the release that a folder names; never again
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RECIPES = ROOT / "docs/recipes.md"  # test_recipes.py runs these, with their data
+PAGES = [ROOT / "README.md", *sorted(set((ROOT / "docs").glob("*.md")) - {RECIPES})]
 SNIPPETS = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)]
 
 
