@@ -213,7 +213,7 @@ def build(name):
     return model
 
 
-def backward(model, images, targets):
+def losses(model, images, targets):
     """The losses of a training step, in which every device samples the same boxes and points."""
     for norm in batch_norms(model.train()):
         norm.eval()
@@ -226,9 +226,12 @@ def backward(model, images, targets):
         return _rand(*size, generator=torch.Generator().manual_seed(0)).to(device)
 
     with mock.patch("torch.randperm", same_draw), mock.patch("torch.rand", same_points):
-        losses = list(model(images, targets).values())
-    sum(losses).backward()
-    return losses
+        return list(model(images, targets).values())
+
+
+def backward(model, images, targets):
+    sum(terms := losses(model, images, targets)).backward()
+    return terms
 
 
 def answers(model, device, gain=1.0, inference=torch.inference_mode):

@@ -1,5 +1,6 @@
 """Inputs and helpers that several test files share."""
 
+import io
 import subprocess
 import sys
 import textwrap
@@ -76,6 +77,11 @@ def assert_rounded(actual, expected, dtype, atol):
     assert actual.dtype == dtype
     rtol, atol = (torch.finfo(dtype).eps, atol) if dtype.is_floating_point else (0, atol + 0.5)
     torch.testing.assert_close(actual.cpu().double(), expected.double(), rtol=rtol, atol=atol)
+
+
+def reloaded(value, zipped=True, **options):
+    torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
+    return torch.load(io.BytesIO(file.getvalue()), **{"weights_only": True} | options)
 
 
 def run_python(*args, code=None, **options):

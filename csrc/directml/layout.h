@@ -89,6 +89,7 @@ struct Tensor : Counted {
     kSymbolicOffset = after_destructor(18)
   };
   enum : uint8_t { kCpu = 0, kDirectML = 20 };
+  enum : uint8_t { kFloat16 = 5, kFloat32 };
   enum : uint8_t { kIsNumber = 0x80 };
 
   Storage* storage;
@@ -169,6 +170,10 @@ struct Kernel {
 struct Torch {
   void* (*tensor_data)(const void*, const void*);
   void (*copy)(Tensor** target, Tensor** source, bool non_blocking);
+  void (*call_boxed)(void* dispatcher, void* const* op, Stack*);
+  void (*cached_cast)(Tensor** result, int8_t dtype, Tensor** tensor, int8_t device_type);
+  void (*set_autocast_enabled)(int8_t device_type, bool);
+  void* dispatcher;
 
   // A new tensor with the same core. A returned object's address goes after `this` on Windows, and before it elsewhere.
   Tensor* shallow_copy(Tensor* tensor) const {

@@ -93,6 +93,10 @@ def test_guard(declared):
     assert not compiler_errors([ROOT / "csrc/directml/guard.cpp"], layout_checks(declared.__name__, declared))
 
 
+def test_autocast():
+    assert not compiler_errors([ROOT / "csrc/directml/autocast.cpp"], layout_checks("Autocast", layout.Autocast))
+
+
 def test_against_microsofts_headers(counters, tmp_path):
     """Python's and the carrier's structs, constants, vtable slots and interface IDs."""
     checks, carrier, slots = [], CARRIER.read_text() + CARRIER.with_name("layout.h").read_text(), dict(com.SLOTS)

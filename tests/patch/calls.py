@@ -148,6 +148,7 @@ def seeds(pick):
     yield "unfold", [x, dim, min(length, 2), 2]
     yield "unfold_backward", [R(n, 3, 2), [n, 6], 1, 2, 2]
     yield "resize", [x, shape[1:]]
+    yield "resize_as", [x, y]
     yield "set is_set_to", [Fixed(x), Fixed(b)]
     yield "set", [x]
     yield "slice_scatter", [image, R(n, c, 2, w), 2, 1, 3]
@@ -291,6 +292,11 @@ def seeds(pick):
     yield "native_dropout", [x, 0.3, True]
     yield "native_dropout_backward", [x, mask(*shape), 1.5]
 
+    found = Fixed(torch.tensor(float(flag)))
+    yield "_amp_foreach_non_finite_check_and_unscale", [[x, y], found, Fixed(torch.tensor(any_of(1.0, 0.25)))]
+    scale, steps = torch.tensor([any_of(4.0, 3e38)]), torch.tensor([any_of(0, 2)], dtype=torch.int32)
+    yield "_amp_update_scale", [Fixed(scale), Fixed(steps), found, 2.0, 0.5, 3]
+
 
 # The CPU knows these by other names, or not at all.
 ORACLES = {
@@ -344,6 +350,7 @@ class Trial:
         self.dtype = dtype or pick.choice([torch.float32] * 9 + [torch.float16] * 4 + list(HELD))
         self.has_edges, self.is_mixed, self.is_plain = (pick.random() < share for share in (0.4, 0.1, 0.45))
         self.has_edges &= op.overloadpacket not in WITHOUT_EDGES
+        self.is_plain |= op.overloadpacket is aten._amp_foreach_non_finite_check_and_unscale_  # the CPU ignores gaps
         if "backward" in op._opname:  # autograd passes nothing but floats, and the CPU's kernels can crash on others
             self.is_mixed, self.dtype = False, self.dtype if self.dtype.is_floating_point else torch.float32
         self.has_host_numbers = op._opname in ("add", "sub", "mul", "div", "lt", "eq", "maximum", "pow", "remainder")

@@ -1,12 +1,11 @@
 """Moving a model, saving it and loading it."""
 
 import copy
-import io
 import pickle
 
 import pytest
 import torch
-from support import assert_equal, run_python
+from support import assert_equal, reloaded, run_python
 from torch import nn
 from torchvision import tv_tensors
 
@@ -22,11 +21,6 @@ def tied():
 
 def is_tied(model):
     return model.again is model.once is model[1][0].weight is model[0].weight
-
-
-def reloaded(value, zipped=True, **options):
-    torch.save(value, file := io.BytesIO(), _use_new_zipfile_serialization=zipped)
-    return torch.load(io.BytesIO(file.getvalue()), **{"weights_only": True} | options)
 
 
 def test_shared_parameters_stay_shared_there_and_back(patched):
@@ -166,12 +160,13 @@ def test_safetensors(patched, tmp_path, dtype):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("safe", [True, False])
-def test_save_pretrained_with_tied_weights(patched, tmp_path, safe):
-    from transformers import BertConfig, BertForMaskedLM
+@pytest.mark.parametrize("is_tied", [True, False])
+def test_save_pretrained(patched, tmp_path, safe, is_tied):
+    from transformers import BertConfig, BertForMaskedLM, ViTConfig, ViTModel
 
-    model = BertForMaskedLM(BertConfig(11, 8, 1, 2, 8)).to(patched)
-    model.save_pretrained(tmp_path, safe_serialization=safe)
-    loaded = BertForMaskedLM.from_pretrained(tmp_path)
+    model = BertForMaskedLM(BertConfig(11, 8, 1, 2, 8)) if is_tied else ViTModel(ViTConfig(8, 1, 2, 8, image_size=16))
+    model.to(patched).save_pretrained(tmp_path, safe_serialization=safe)
+    loaded = type(model).from_pretrained(tmp_path)
     torch.testing.assert_close(loaded.state_dict(), model.cpu().state_dict(), rtol=0, atol=0)
 
 
@@ -182,9 +177,10 @@ def test_storages_answer_as_the_cpus_do(patched):
         found = [storage.nbytes(), storage.device == x.device, storage.data_ptr() == other.data_ptr(), x.is_shared()]
         found += [x[3:].data_ptr() - storage.data_ptr(), x[:0].data_ptr(), storage.tolist(), storage.clone().tolist()]
         storage[0] = 9
+        storage.byteswap(torch.int16)
         found += [x.new_empty(0).set_(storage).tolist(), x.new_empty(0).set_(storage, 1, (2, 2)).tolist()]
         storage.copy_(other.fill_(1))
-        made = [torch.UntypedStorage(*args, device=device) for args in ([], [5], [[1, 2, 3]])]
+        made = [torch.UntypedStorage(*args, device=device) for args in ([], [5], [[1, 2, 3]])] + [storage.new()]
         return [*found, x.tolist(), *map(len, made), made[2].cpu().tolist(), {each.device for each in made} == {device}]
 
     assert answers(patched) == answers(torch.device("cpu"))

@@ -129,6 +129,16 @@ def test_autocast_gives_the_librarys_dtype(load):
             torch.testing.assert_close(function(value.bfloat16(), *others), expected)
 
 
+def test_directmls_autocast_gives_the_librarys_dtype(load, directml):
+    (value, shapes, *others), function = inputs(), load()
+    dml.patch().undo()
+    args = value.half().to(directml), shapes, *(each.to(directml) for each in others)
+    with torch.autocast(directml.type):
+        expected = function(*args)
+        with dml.patch():
+            torch.testing.assert_close(function(*args).cpu(), expected.cpu())
+
+
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 def test_what_is_saved_under_the_patch_does_not_need_this_package(load):
     function = load()

@@ -55,6 +55,32 @@ def test_twenty_training_steps_follow_the_cpu(directml):
         assert train(directml) == pytest.approx(expected, rel=5e-3)  # a tie may pick another proposal
 
 
+@pytest.mark.slow
+def test_twenty_steps_under_autocast_follow_float32(patched):
+    start, boxes = small_faster_rcnn(), (torch.rand(2, 16, 2, 2) * 64).sort(2).values.flatten(2)
+
+    def train(device, mixed):
+        model, losses, dtypes = copy.deepcopy(start).to(device), [], set()
+        # Rounding changes which of the untrained proposals come first, and with them the loss.
+        model.rpn.register_forward_hook(lambda module, args, output: (list(boxes.to(device)), output[1]))
+        model.roi_heads.box_head.register_forward_hook(lambda module, args, output: dtypes.add(output.dtype))
+        optimizer = torch.optim.SGD(model.parameters(), 0.02, momentum=0.9, weight_decay=1e-4)
+        scaler = torch.amp.GradScaler(device.type, 2**10, enabled=mixed)
+        for _ in range(20):
+            with torch.autocast(device.type, enabled=mixed):
+                loss = sum(detectors.losses(model, *detectors.batch(device)))
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            losses.append(loss.item())
+        assert dtypes == {torch.float16 if mixed else torch.float32}
+        return losses
+
+    expected = train(torch.device("cpu"), False)
+    assert expected[-1] < 0.8 * expected[0]
+    assert train(patched, True) == pytest.approx(expected, rel=1e-3)
+
+
 @pytest.mark.parametrize("channels", [2, 16])
 def test_multi_scale_roi_align_keeps_the_features_on_the_device(directml, counters, channels):
     pool = MultiScaleRoIAlign(["0", "1", "2"], 3, 2, canonical_scale=64, canonical_level=3)

@@ -35,10 +35,26 @@ _REFRESH_TABLE = (
     "_ZN3c104impl13OperatorEntry20updateDispatchTable_ERKNS_10DispatcherENS_11DispatchKeyE",
     "?updateDispatchTable_@OperatorEntry@impl@c10@@AEAAXAEBVDispatcher@3@W4DispatchKey@3@@Z",
 )
-_TENSOR_DATA = "_ZNK2at10TensorBase11tensor_dataEv", "?tensor_data@TensorBase@at@@QEBA?AV12@XZ"
-_COPY = "_ZN2at4_ops5copy_4callERNS_6TensorERKS2_b", "?call@copy_@_ops@at@@SAAEAVTensor@3@AEAV43@AEBV43@_N@Z"
+# Those that the native code calls, by its names for them.
+_FUNCTIONS = {
+    "tensor_data": ("_ZNK2at10TensorBase11tensor_dataEv", "?tensor_data@TensorBase@at@@QEBA?AV12@XZ"),
+    "copy": ("_ZN2at4_ops5copy_4callERNS_6TensorERKS2_b", "?call@copy_@_ops@at@@SAAEAVTensor@3@AEAV43@AEBV43@_N@Z"),
+    "call_boxed": (
+        "_ZNK3c1010Dispatcher9callBoxedERKNS_14OperatorHandleEPSt6vectorINS_6IValueESaIS5_EE",
+        "?callBoxed@Dispatcher@c10@@QEBAXAEBVOperatorHandle@2@"
+        "PEAV?$vector@UIValue@c10@@V?$allocator@UIValue@c10@@@std@@@std@@@Z",
+    ),
+    "cached_cast": (
+        "_ZN2at8autocast11cached_castEN3c1010ScalarTypeERKNS_6TensorENS1_10DeviceTypeE",
+        "?cached_cast@autocast@at@@YA?AVTensor@2@W4ScalarType@c10@@AEBV32@W4DeviceType@5@@Z",
+    ),
+    "set_autocast_enabled": (
+        "_ZN2at8autocast20set_autocast_enabledEN3c1010DeviceTypeEb",
+        "?set_autocast_enabled@autocast@at@@YAXW4DeviceType@c10@@_N@Z",
+    ),
+}
 
-Torch = structure("Torch", tensor_data=c_void_p, copy=c_void_p)
+Torch = structure("Torch", **dict.fromkeys((*_FUNCTIONS, "dispatcher"), c_void_p))
 Kernel = structure("Kernel", **dict.fromkeys(("functor", "boxed", "unboxed", "symbolic"), c_void_p))
 KernelFinder = ctypes.CFUNCTYPE(c_void_p, c_void_p)  # from an operator's entry to the address of a `Kernel`
 Guard = structure(
@@ -49,6 +65,12 @@ Guard = structure(
     view=c_void_p,
     find_kernel=KernelFinder,
     **dict.fromkeys(("arguments", "results", "first_written", "training"), c_int32),
+)
+Autocast = structure(
+    "Autocast",
+    methods=c_void_p,
+    **dict.fromkeys(("references", "weak_references"), c_uint32),
+    **dict.fromkeys(("policy", "arguments", "results", "dtype"), c_int32),
 )
 
 native = ctypes.PyDLL(library_path("_directml/carrier-native"))
@@ -70,6 +92,12 @@ def _of_torch(symbols: tuple[str, str], returns: Any = c_void_p, *arguments: Any
     name = "torch_cpu.dll" if com.WINDOWS else "libtorch_cpu.so"
     library = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / name))
     return PYFUNCTYPE(returns, *arguments)((symbols[com.WINDOWS], library))
+
+
+@cache
+def _use_torch() -> None:
+    functions = {name: ctypes.cast(_of_torch(symbols), c_void_p) for name, symbols in _FUNCTIONS.items()}
+    native.dml_use_torch(ctypes.byref(Torch(**functions, dispatcher=_of_torch(_DISPATCHER)())))
 
 
 def why_untested() -> str | None:
@@ -107,8 +135,7 @@ def start_true_views(device: torch.device) -> None:
     tensor = _known_tensor(device)
     for end in "first", "last":
         com.make_writable(_native(f"{end}_replaced_method", c_void_p, c_void_p)(tensor._cdata))
-    functions = (ctypes.cast(_of_torch(symbols), c_void_p) for symbols in (_TENSOR_DATA, _COPY))
-    native.dml_use_torch(ctypes.byref(Torch(*functions)))
+    _use_torch()
     native.dml_replace_methods(c_void_p(tensor._cdata))
 
 
@@ -198,4 +225,11 @@ def guard(view: str | None = None, **fields: Any) -> Any:
     """A native kernel, of csrc/directml/guard.cpp. `view` names a function of views.cpp."""
     fields["view"] = view and ctypes.cast(native[f"dml_{view}"], c_void_p)
     native.dml_make_guard(ctypes.byref(Guard(**fields)), ctypes.byref(kernel := Kernel()))
+    return kernel
+
+
+def autocast(**fields: int) -> Any:
+    """A native kernel, of csrc/directml/autocast.cpp."""
+    _use_torch()
+    native.dml_make_autocast(ctypes.byref(Autocast(**fields)), ctypes.byref(kernel := Kernel()))
     return kernel

@@ -55,9 +55,9 @@ def _install() -> str | None:
     if not _imports("torch_directml"):
         return None
     if not (refusal := why_untested()):
-        from . import checkpoints, dispatcher, parameters, storage
+        from . import autocast, checkpoints, dispatcher, parameters, storage
 
-        for part in dispatcher, storage, checkpoints, parameters:
+        for part in dispatcher, storage, checkpoints, parameters, autocast:
             part.install()
     return refusal
 

@@ -96,8 +96,8 @@ class _Replacement:
         if ours is None or not (ours[0].is_cpu or owns(ours[0])) or _is_being_saved():
             return self.original(*args)
         value, *others = ours
-        if value.is_cpu and value.dtype is not torch.float64 and torch.is_autocast_enabled("cpu"):
-            value = value.float()  # as grid_sample's input is
+        if value.dtype is not torch.float64 and torch.is_autocast_enabled(value.device.type):
+            value = value.float()  # as the library's result is
         return deformable_attention(value, *others)
 
     def switch(self, on: bool) -> None:

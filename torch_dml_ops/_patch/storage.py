@@ -34,6 +34,9 @@ class Storage(UntypedStorage):
         """A number that tells allocations apart. It is no address."""
         return layout.allocation(self.words) << _OFFSET_BITS if self.nbytes() else 0
 
+    def new(self) -> Any:
+        return Storage(device=self.device)
+
     def cpu(self) -> UntypedStorage:
         return self.words.cpu().untyped_storage()[: self.nbytes()] if self.nbytes() else UntypedStorage()
 
@@ -62,6 +65,10 @@ class Storage(UntypedStorage):
     def resize_(self, size: int) -> NoReturn:
         raise NotImplementedError("a storage on DirectML cannot be resized: resize a tensor")
 
+    def _byteswap(self, item_size: int) -> None:
+        (host := self.cpu())._byteswap(item_size)
+        self.copy_(host)
+
     def _bytes(self) -> Tensor:
         return self.words.view(torch.uint8)[: self.nbytes()]
 
@@ -80,7 +87,8 @@ _storages: WeakValueDictionary[tuple[int, int], Storage] = WeakValueDictionary()
 def _storage(tensor: Tensor, size: int) -> Storage:
     """Of the tensor's allocation."""
     key = layout.allocation(tensor), size
-    if size and (storage := _storages.get(key)) is not None:
+    # resize_ can move a storage, and leave its address to another allocation.
+    if (storage := _storages.get(key)) and layout.allocation(storage.words) == key[0]:
         return storage
     storage = _storages[key] = StorageBase.__new__(Storage, size, device="meta")  # type: ignore[call-arg]
     with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
@@ -125,7 +133,7 @@ def data_ptr(self: Tensor) -> int:
 def _new(cls: Any, *args: Any, **options: Any) -> UntypedStorage:
     """torch would ask DirectML for an allocator, and crash."""
     device = options.get("device")
-    if not isinstance(device, (str, torch.device)) or torch.device(device).type != DEVICE_TYPE:
+    if device is None or isinstance(device, int) or torch.device(device).type != DEVICE_TYPE:
         return StorageBase.__new__(cls, *args, **options)
     host = UntypedStorage(*args)
     return Storage(host.nbytes(), device=torch.device(device)).copy_(host)

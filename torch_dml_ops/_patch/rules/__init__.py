@@ -23,6 +23,7 @@ from . import (
     recurrent,
     reductions,
     resizes,
+    scaling,
     sorting,
     views,
     vision,
@@ -30,7 +31,7 @@ from . import (
 
 FAMILIES = (
     *(views, copies, creation, elementwise, activations, reductions, sorting, indexing, products),
-    *(convolution, pools, resizes, norms, losses, attention, recurrent, vision),
+    *(convolution, pools, resizes, norms, losses, attention, recurrent, scaling, vision),
 )
 # The way through the CPU rests on these.
 NEVER_FORCED = {op for rule in (*views.RULES, *copies.TRANSFERS, *creation.ALLOCATIONS) for op in rule.operators()}

@@ -76,6 +76,12 @@ def _grow(input: Tensor, count: int) -> None:
         layout.move_into(each, grown, int(each.storage_offset()) * each.itemsize)
 
 
+def _resize_as_(input: Tensor, other: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
+    if memory_format is torch.preserve_format:
+        memory_format = torch._prims_common.suggest_memory_format(other)
+    return _resize_(input, list(other.shape), memory_format=memory_format)
+
+
 def _set_(input: Tensor, source: Tensor | None = None) -> Tensor:
     source = input.new_empty(0) if source is None else source
     if (source.dtype, source.device) != (input.dtype, input.device):
@@ -110,6 +116,7 @@ RULES = [
     Rule(aten.view.dtype, instead=_view_as_dtype, only_moves=True, why="Raises"),
     Rule(aten.as_strided_.default, instead=_as_strided_, only_moves=True, why="Also reshapes detached tensors"),
     Rule(aten.resize_.default, instead=_resize_, only_moves=True, why="Raises if the tensor grows"),
+    Rule(aten.resize_as_.default, instead=_resize_as_, only_moves=True, why="Ignores the memory format"),
     Rule([aten.set_.default, aten.set_.source_Tensor], instead=_set_, only_moves=True, why="Copies"),
     Rule(
         [aten.set_.source_Storage, aten.set_.source_Storage_storage_offset],
