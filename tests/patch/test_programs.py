@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import run_python
+from support import reloaded, run_python
 from torch import nn
 from torch.utils._pytree import tree_map_only
 from torchvision import tv_tensors
@@ -35,7 +35,7 @@ def grad(function, *inputs):
 
 def evaluate(line, d):
     names = {"torch": torch, "nn": nn, "F": nn.functional, "tv": tv_tensors, "v2": v2, "grad": grad, "d": d}
-    names |= {"nan": math.nan, "inf": math.inf, "f16": torch.float16, "f64": torch.float64}
+    names |= {"nan": math.nan, "inf": math.inf, "f16": torch.float16, "f64": torch.float64, "reloaded": reloaded}
     names["T"] = lambda values, dtype=None: torch.tensor(values, dtype=dtype).to(d)
     names["R"] = lambda *shape: torch.randn(shape).to(d)
     *statements, last = ast.parse(line.replace("\\n", "\n")).body
@@ -74,7 +74,7 @@ def test_without_float64(counters):
         assert not torch_directml.has_float64_support(0)
         sys.exit(pytest.main(sys.argv[1:]))
     """
-    files = __file__, Path(__file__).with_name("test_layers.py")
+    files = __file__, *(Path(__file__).with_name(f"test_{name}.py") for name in ("layers", "autocast"))
     options = "-qx", "-p", "no:cacheprovider", "-m", "not slow", *files
     done = run_python(*options, code=code, env=os.environ | {"SOFTGPU_NO_FLOAT64": "1"})
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -31,7 +31,7 @@ def _can_allocate(call: Call) -> bool:
     return (
         call.dtype in TYPES
         and len(call.size) <= MOST_AXES
-        and (call.device.index or 0) < torch_directml.device_count()
+        and call.device.index in range(torch_directml.device_count())
         and max(torch.Size(call.size).numel(), span, *call.size) <= MOST_BYTES
         and call.arguments.get("memory_format") in (None, torch.contiguous_format)
         and not call.pin_memory
@@ -43,7 +43,9 @@ def _empty(*geometry: list[int], device: torch.device, dtype: Any = None, **opti
     options = {name: value for name, value in options.items() if name != "pin_memory"}
     plan = allocate(*geometry, dtype=dtype, device="meta", **options)  # torch's own checks
     check_dtype(plan.dtype)
-    if (device.index or 0) >= torch_directml.device_count():
+    if device.index is None:  # as from `x.new()`; the tensor would be on another device than its neighbours
+        device = torch.empty(0, device="cpu").to(device).device
+    if device.index >= torch_directml.device_count():
         raise RuntimeError(f"there is no {device}: DirectML has {torch_directml.device_count()} adapters")
     span = plan.untyped_storage().nbytes() // plan.itemsize
     if max(plan.numel(), span, *plan.shape) > MOST_BYTES or plan.dim() > 64:
