@@ -17,6 +17,7 @@ SIDE, RESIZED, STRIDE, BINS = 48, 64, 4, 5
 IMAGES, BOXES_PER_IMAGE = 4, 8
 CLASSES = ["background", "square", "disc", "cross"]
 MEAN, STD = [0.3, 0.3, 0.3], [0.25, 0.3, 0.35]
+PARTS, STEPS_BETWEEN_SAVES = ["model", "optimizer", "schedule", "scaler"], 20
 
 
 def make_batch(generator: torch.Generator) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -62,35 +63,84 @@ class FastRCNN(nn.Module):
         return F.cross_entropy(self.classifier(hidden), labels) + (misses * misses).mean()
 
 
-def train(ours: bool, device: torch.device, steps: int) -> list[float]:
-    model, generator, losses = FastRCNN(ours).to(device), torch.Generator().manual_seed(1), []
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.02, momentum=0.9)
-    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, steps)
-    for _ in (progress := trange(steps, desc="torch_dml_ops" if ours else "torchvision  ")):
-        loss = model(*(tensor.to(device) for tensor in make_batch(generator)))
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        schedule.step()
-        losses.append(loss.item())
-        progress.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
-    return losses
+class Run:
+    """A training run, with all that it needs to go on from where it stopped."""
+
+    def __init__(self, ours: bool, device: torch.device, steps: int, amp: bool = False) -> None:
+        self.name, self.device, self.amp = "torch_dml_ops" if ours else "torchvision", device, amp
+        self.model, self.generator = FastRCNN(ours).to(device), torch.Generator().manual_seed(1)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.02, momentum=0.9)
+        self.schedule = torch.optim.lr_scheduler.CosineAnnealingLR(self.optimizer, steps)
+        self.scaler = torch.amp.GradScaler(device.type, init_scale=2**10, enabled=amp)
+        self.settings, self.losses = f"--steps {steps}{' --amp' * amp}", []
+
+    def step(self) -> None:
+        with torch.autocast(self.device.type, torch.float16, enabled=self.amp):
+            loss = self.model(*(tensor.to(self.device) for tensor in make_batch(self.generator)))
+        self.optimizer.zero_grad()
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        self.schedule.step()
+        self.losses.append(loss.item())
+
+    def train(self, until: int, checkpoint: Path | None = None) -> None:
+        for done in (progress := trange(len(self.losses) + 1, until + 1, desc=f"{self.name:13}")):
+            self.step()
+            progress.set_postfix(loss=f"{self.losses[-1]:.3f}", refresh=False)
+            if checkpoint and (done % STEPS_BETWEEN_SAVES == 0 or done == until):
+                self.save(checkpoint)
+
+    def save(self, path: Path) -> None:
+        state = {name: getattr(self, name).state_dict() for name in PARTS}
+        state |= {"generator": self.generator.get_state(), "losses": self.losses, "settings": self.settings}
+        torch.save(state, unfinished := path.with_name(f"{path.name}.part"))
+        unfinished.replace(path)  # so Ctrl-C cannot leave half a file
+
+    def load(self, path: Path) -> None:
+        state = torch.load(path, map_location="cpu", weights_only=True)
+        if state["settings"] != self.settings:
+            raise ValueError(f"it was made with {state['settings']}")
+        for name in PARTS:
+            getattr(self, name).load_state_dict(state[name])
+        self.generator.set_state(state["generator"])
+        self.losses = state["losses"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--amp", action="store_true", help="use mixed precision")
+    parser.add_argument("--checkpoint", type=Path, help="save to this file, and resume from it if it exists")
+    parser.add_argument("--stop-at", type=int, metavar="STEP", help="stop early, to be resumed from the checkpoint")
     parser.add_argument("--output", type=Path, default=Path("loss.png"))
     add_device_option(parser)
     args = parser.parse_args()
     if args.steps < 1:
         parser.error("--steps must be at least 1")
+    if args.stop_at is not None and not (args.checkpoint and 0 < args.stop_at < args.steps):
+        parser.error("--stop-at needs --checkpoint, and a step before the last")
+    if args.checkpoint and not args.checkpoint.parent.is_dir():
+        parser.error(f"there is no folder {args.checkpoint.parent}")
 
-    device = choose_device(args.device)
-    runs = {
-        "torch_dml_ops": train(True, device, args.steps),
-        "torchvision": train(False, torch.device("cpu"), args.steps),
-    }
+    # A GPU may add gradients in any order, and a resumed run should match an unbroken one.
+    torch.use_deterministic_algorithms(True)
+    with dml.patch():
+        ours = Run(True, choose_device(args.device), args.steps, args.amp)
+        if args.checkpoint and args.checkpoint.exists():
+            try:
+                ours.load(args.checkpoint)
+            except Exception as error:  # it can be any file
+                parser.error(f"cannot resume from {args.checkpoint}: {error!r}")
+            print(f"Resuming after step {len(ours.losses)}")
+        ours.train(args.stop_at or args.steps, args.checkpoint)
+    if args.stop_at:
+        print(f"Stopped after step {len(ours.losses)}")
+        return
+    theirs = Run(False, torch.device("cpu"), args.steps)
+    theirs.train(args.steps)
+
+    runs = {run.name: run.losses for run in (ours, theirs)}
     figure = Figure(layout="constrained")
     axes = figure.subplots()
     for (name, losses), style in zip(runs.items(), ("-", ":"), strict=True):

@@ -132,3 +132,41 @@ def test_train_follows_torchvision(our_device, tmp_path):
     assert ours[:5] == pytest.approx(theirs[:5], abs=1e-5)
     assert ours[-1] < min(1.25 * theirs[-1], ours[0] / 5)
     assert (tmp_path / "loss.png").exists()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", [[], ["--amp"]], ids=["float32", "mixed"])
+def test_train_resumed_halfway_ends_as_an_unbroken_run(our_device, tmp_path, precision):
+    def train(name, *args):
+        files = "--checkpoint", tmp_path / name, "--output", tmp_path / "loss.png"
+        printed = run_example("train.py", our_device, "--steps", 12, *files, *precision, *args)
+        return printed, torch.load(tmp_path / name, "cpu", weights_only=True)
+
+    printed, unbroken = train("unbroken.pt")
+    ours, theirs = (float(loss) for loss in re.findall(r"last 50: (.*)", printed))
+    assert ours == pytest.approx(theirs, rel=5e-3)
+    assert len(train("resumed.pt", "--stop-at", 6)[1]["losses"]) == 6
+    printed, resumed = train("resumed.pt")
+    assert "Resuming after step 6" in printed
+    assert (resumed["losses"], resumed["scaler"]) == (unbroken["losses"], unbroken["scaler"])
+    assert bool(resumed["scaler"]) == bool(precision)
+    torch.testing.assert_close(resumed["model"], unbroken["model"], rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["--stop-at", 3], "needs --checkpoint"),
+        (["--checkpoint", "absent/run.pt"], "no folder absent"),
+        (["--checkpoint", __file__], "cannot resume from"),
+        (["--checkpoint", "run.pt", "--amp"], "made with --steps 200"),
+    ],
+)
+@pytest.mark.usefixtures("deterministic")  # which switches it off again
+def test_train_names_a_bad_argument(load, capsys, monkeypatch, tmp_path, args, message):
+    monkeypatch.chdir(tmp_path)
+    example = load("train.py", "--device", "cpu", *args)
+    example["Run"](True, torch.device("cpu"), 200).save(tmp_path / "run.pt")
+    with pytest.raises(SystemExit, match="2"):
+        example["main"]()
+    assert message in capsys.readouterr().err
