@@ -15,7 +15,9 @@ struct Autocast : Counted {
 // For each float16 or float32 tensor on DirectML.
 void for_each_float(Value* first, Value* last, auto visit) {
   for (Value* value = first; value < last; ++value) {
-    if (value->tag == Value::kList) for_each_float(value->list->items.begin(), value->list->items.end(), visit);
+    // A TorchScript program keeps its own lists, which must not change.
+    if (value->tag == Value::kList && value->list->references == 1)
+      for_each_float(value->list->items.begin(), value->list->items.end(), visit);
     if (value->tag != Value::kTensor || !value->tensor->is_directml()) continue;
     if (value->tensor->dtype == Tensor::kFloat16 || value->tensor->dtype == Tensor::kFloat32) visit(*value);
   }

@@ -26,6 +26,7 @@ EDGES[torch.float32] = [*EDGES[torch.float32], 1e15, -12345678.0]
 FINITE_ONLY = {
     *(aten.var_mean, aten.std_mean, aten.hardtanh_backward, aten.elu_backward),
     *(aten.hardshrink_backward, aten.softshrink_backward, aten.softplus_backward),
+    *(aten.multi_margin_loss, aten.multi_margin_loss_backward, aten._log_softmax_backward_data),
     *(aten.convolution_overrideable, aten.convolution_backward_overrideable, aten._softmax_backward_data),
 }
 # And in these, so does what it gives at a corner or on overflow.
@@ -147,7 +148,7 @@ def seeds(pick):
     yield "split_with_sizes", [x, [length // 2, length - length // 2], dim]
     yield "unfold", [x, dim, min(length, 2), 2]
     yield "unfold_backward", [R(n, 3, 2), [n, 6], 1, 2, 2]
-    yield "resize", [x, shape[1:]]
+    yield "resize", [x, shape[1:] if x.numel() else [0]]
     yield "resize_as", [x, y]
     yield "set is_set_to", [Fixed(x), Fixed(b)]
     yield "set", [x]
@@ -354,6 +355,7 @@ class Trial:
         if "backward" in op._opname:  # autograd passes nothing but floats, and the CPU's kernels can crash on others
             self.is_mixed, self.dtype = False, self.dtype if self.dtype.is_floating_point else torch.float32
         self.has_host_numbers = op._opname in ("add", "sub", "mul", "div", "lt", "eq", "maximum", "pow", "remainder")
+        self.is_in_place = pick.random() < 0.25
         self.seed, self.described, self.is_widened = seed, [], False
 
     def _values(self, pick, tensor):
@@ -410,7 +412,17 @@ class Trial:
         if outs(self.op) and like is None:
             return tree_leaves((oracle or self.op.overloadpacket)(*args, **options))
         for name, result in zip(outs(self.op), like or (), strict=False):
+            result = result.float() if self.is_widened and result.dtype is torch.float16 else result
             blank = torch.zeros_like(result) if pick.random() < 0.85 else result.new_zeros(0)
+            fitting = [
+                x
+                for x in made.values()
+                if (x.shape, x.dtype) == (result.shape, result.dtype) and all(x.stride()) and x.dim()
+            ]
+            if self.is_in_place and fitting and len(like) == 1:
+                options[name] = pick.choice(fitting)
+                self.described.append("out is an input")
+                break
             options[name] = made[name] = self._placed(pick, blank, device, True) if blank.numel() else blank.to(device)
         torch.manual_seed(0)
         if device == "cpu" and (oracle or outs(self.op)):  # some of the CPU's own `out=` forms ignore strides

@@ -38,9 +38,8 @@ KERNEL_TESTS = [
     "-k",
     "not portable and not scratch",
 ]
-KERNEL_TESTS += [
-    ROOT / f"tests/ops/test_{name}.py" for name in sorted({"cpu_kernels", "deform_conv2d", *KERNEL_FAMILIES})
-]
+KERNEL_TESTS += [ROOT / f"tests/ops/test_{name}.py" for name in sorted({"cpu_kernels", *KERNEL_FAMILIES})]
+KERNEL_TESTS += [ROOT / "tests/patch/test_deform_conv2d.py"]
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 

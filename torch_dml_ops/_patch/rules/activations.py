@@ -144,7 +144,7 @@ RULES = [
         why="Aborts on six axes",
     ),
     Rule(aten.silu.out, stock=UNARY, repairs=[contiguous, flatten], why="Aborts on six axes"),
-    Rule(aten.gelu.out, stock=_POINTWISE, repairs=[contiguous, flatten], why=_STRIDES),
+    Rule(aten.gelu.out, stock=replace(_POINTWISE, in_place=False), repairs=[contiguous, flatten], why=_STRIDES),
     Rule(
         aten.leaky_relu.out,
         stock=replace(_POINTWISE, may_overflow=True),

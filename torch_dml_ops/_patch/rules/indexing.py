@@ -107,7 +107,7 @@ def _scatter(input: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str
         return out
     require(index.dtype is torch.int64 and not index.is_cpu and _fits_beside(index, line, axis))
     covered = [slice(size) for size in index.shape]
-    source = source[tuple(covered)]
+    source, index = apart_from(out, source[tuple(covered)]), apart_from(out, index)
     if reduce:
         covered[axis] = slice(None)
         sums = add_at(copy_of(line[tuple(covered)]), axis, index, source.expand(index.shape))
@@ -136,7 +136,7 @@ def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha:
 
 def _index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Tensor) -> Tensor:
     _check_rows(input, axis := axis_of(input, dim), index, source)
-    index = _checked(index, input.device, input.shape[axis])
+    source, index = apart_from(out, source), apart_from(out, _checked(index, input.device, input.shape[axis]))
     _put(_rows(_begun(input, out), axis, index), source)
     return out
 
