@@ -1,8 +1,7 @@
 // Boxed kernels for torch.autocast. Each casts its arguments, and calls its operator again with autocast off.
-#include <stdlib.h>
-
 #include "../export.h"
 #include "layout.h"
+#include "unwind.h"
 
 namespace {
 
@@ -50,24 +49,10 @@ void cast_and_call(const Autocast& autocast, void* const* op, Stack* stack) {
     cast(stack->end() - autocast.results, stack->end(), Tensor::kFloat16);
 }
 
-// Autocast must come back on when an exception leaves the kernel, and a destructor would need a C++ runtime. So this is
-// the kernel's own handler, which the system calls as it unwinds the frame.
-extern "C" [[gnu::used]] int dml_on_unwind([[maybe_unused]] int version, [[maybe_unused]] int actions) {
-#ifdef _WIN32
-  torch.set_autocast_enabled(Tensor::kDirectML, true);
-  return 1;  // ExceptionContinueSearch
-#else
-  if (actions & 2) torch.set_autocast_enabled(Tensor::kDirectML, true);  // _UA_CLEANUP_PHASE
-  return 8;                                                              // _URC_CONTINUE_UNWIND
-#endif
-}
+UNWIND_HANDLER(dml_restore_autocast, torch.set_autocast_enabled(Tensor::kDirectML, true))
 
 void autocast_kernel(Counted* functor, void* const* op, uint64_t, Stack* stack) {
-#ifdef _WIN32
-  asm volatile(".seh_handler dml_on_unwind, @unwind");
-#else
-  asm volatile(".hidden dml_on_unwind\n.cfi_personality 0x1b, dml_on_unwind");  // as a 32-bit relative address
-#endif
+  ON_UNWIND(dml_restore_autocast);
   torch.set_autocast_enabled(Tensor::kDirectML, false);
   cast_and_call(*(Autocast*)functor, op, stack);
   torch.set_autocast_enabled(Tensor::kDirectML, true);
@@ -77,8 +62,5 @@ void autocast_kernel(Counted* functor, void* const* op, uint64_t, Stack* stack) 
 
 // A kernel with these fields, which lives for ever.
 EXPORT void dml_make_autocast(const Autocast* fields, Kernel* kernel) {
-  auto* autocast = (Autocast*)malloc(sizeof(Autocast));
-  *autocast = *fields;
-  autocast->references = autocast->weak_references = 1 << 30;
-  *kernel = {autocast, autocast_kernel};
+  *kernel = {for_ever(*fields), autocast_kernel};
 }

@@ -2,11 +2,10 @@
 //
 // This is C++ so that no Python code, and hence no signal handler or exception, can run between
 // diverting DirectML's methods and restoring them.
-#include <stdint.h>
-#include <stdlib.h>
+#include "carrier.h"
 
 #include "../export.h"
-#include "layout.h"
+#include "signature.h"
 
 namespace {
 
@@ -18,18 +17,9 @@ struct Guid {
 constexpr Guid kCompiledOperator{0x6b15e56a, 0xbf5c, 0x4902, {0x92, 0xd8, 0xda, 0x3a, 0x65, 0x0a, 0xfe, 0xa4}};
 
 // These have the layouts, and the vtable slots, of their namesakes in DirectML.h and d3d12.h.
-struct DML_BUFFER_BINDING {
-  void* Buffer;
-  uint64_t Offset, SizeInBytes;
-};
 struct DML_BINDING_DESC {
   int32_t Type;
   const DML_BUFFER_BINDING* Desc;
-};
-struct DML_BINDING_TABLE_DESC {
-  void* Dispatchable;
-  uint64_t CPUDescriptorHandle, GPUDescriptorHandle;
-  uint32_t SizeInDescriptors;
 };
 struct D3D12_RESOURCE_BARRIER {
   int32_t Type, Flags;
@@ -53,29 +43,8 @@ using Buffer = DML_BUFFER_BINDING;
 using Binding = DML_BINDING_DESC;
 using TableDesc = DML_BINDING_TABLE_DESC;
 
-constexpr uint32_t kBuffers = 8, kConstants = 48;
 constexpr int32_t kNotRecorded = 0x80004005, kOutOfMemory = 0x8007000e;
 constexpr int32_t kBadStep = 0x80070057;  // E_INVALIDARG
-
-// A shader if it has a pipeline, and then all its buffers count as inputs. Otherwise a DirectML dispatchable, whose
-// tensors are its inputs, its outputs and its temporary, in this order. A null impl is a tensor left out.
-struct Step {
-  void *pipeline, *root_signature;
-  const uint32_t* constants;  // kConstants of them
-  void* dispatchable;
-  uint32_t groups_x, groups_y, inputs, outputs;
-  Tensor* impls[kBuffers];
-  uint64_t bytes[kBuffers];
-};
-
-// What stays the same from call to call, and what the last one saw.
-struct Carrier {
-  void *device, *recorder, *binding_table;
-  void **create_table_entry, **bind_inputs_entry, **record_dispatch_entry;   // in DirectML's vtables
-  TableDesc table;
-  Buffer first_input;
-  int32_t recordings, result;
-};
 
 struct Recording {
   Carrier& carrier;
@@ -207,41 +176,79 @@ void on_record_dispatch(void* recorder, void* list, void* dispatchable, void* ta
   }
 }
 
-template <class Method> struct Diversion {
-  void** entry;
-  Method*& original;
+bool is_turn_taken;
+Carrier* diverted;
 
-  Diversion(void** entry, Method*& original, Method* replacement) : entry(entry), original(original) {
-    original = (Method*)*entry;
-    __atomic_store_n(entry, (void*)replacement, __ATOMIC_RELEASE);
-  }
-  ~Diversion() { __atomic_store_n(entry, (void*)original, __ATOMIC_RELEASE); }
-};
+template <class Method> void divert(void** entry, Method*& original, Method* replacement) {
+  original = (Method*)*entry;
+  __atomic_store_n(entry, (void*)replacement, __ATOMIC_RELEASE);
+}
 
-}  // namespace
+void end_diversion() {
+  if (!diverted) return;
+  __atomic_store_n(diverted->create_table_entry, (void*)create_table, __ATOMIC_RELEASE);
+  __atomic_store_n(diverted->bind_inputs_entry, (void*)bind_inputs, __ATOMIC_RELEASE);
+  __atomic_store_n(diverted->record_dispatch_entry, (void*)record_dispatch, __ATOMIC_RELEASE);
+  diverted = nullptr, recording = nullptr;
+}
 
-EXPORT void dml_buffer_of(const Tensor* tensor, Buffer* buffer) { *buffer = buffer_of(tensor); }
-
-// Returns call_object(operation), a Python call that runs the carrier and gives its output. One call at a time.
-EXPORT PythonTensor* dml_record(Carrier* carrier, PythonTensor* (*call_object)(void*), void* operation,
-                                const Step* steps, int count) {
+// run_carrier() gives the carrier's output, or null.
+void record(Carrier& carrier, const Step* steps, int count, auto run_carrier) {
   // Before the diversion, because refreshing a view may dispatch a copy.
-  Recording current{*carrier, steps, count, (Buffer(*)[kBuffers])calloc(count + 1, sizeof(Buffer[kBuffers]))};
+  Recording current{carrier, steps, count, (Buffer(*)[kBuffers])calloc(count + 1, sizeof(Buffer[kBuffers]))};
   Holdings* held = Holdings::make(count);
   int32_t refusal = !held || !current.buffers ? kOutOfMemory : pack(current, *held) ? 0 : kBadStep;
   if (refusal) current.count = 0;
 
-  Diversion tables(carrier->create_table_entry, create_table, on_create_table);
-  Diversion inputs(carrier->bind_inputs_entry, bind_inputs, on_bind_inputs);
-  Diversion dispatches(carrier->record_dispatch_entry, record_dispatch, on_record_dispatch);
-  carrier->table = {}, carrier->recordings = 0, carrier->result = kNotRecorded;
-  recording = &current;
-  PythonTensor* output = call_object(operation);
-  recording = nullptr;
+  divert(carrier.create_table_entry, create_table, on_create_table);
+  divert(carrier.bind_inputs_entry, bind_inputs, on_bind_inputs);
+  divert(carrier.record_dispatch_entry, record_dispatch, on_record_dispatch);
+  carrier.table = {}, carrier.recordings = 0, carrier.result = kNotRecorded;
+  diverted = &carrier, recording = &current;
+  Tensor* output = run_carrier();
+  end_diversion();
   free(current.buffers);
-  if (refusal) carrier->result = refusal;
-  if (!held || (carrier->recordings && !output)) return output;  // with nothing to keep it, it must stay for ever
-  if (carrier->recordings) call(output->tensor->core, Core::Slot::Attach, held);
+  if (refusal) carrier.result = refusal;
+  if (!held || (carrier.recordings && !output)) return;  // with nothing to keep it, it must stay for ever
+  if (carrier.recordings) call(output->core, Core::Slot::Attach, held);
   Holdings::release(held);
+}
+
+}  // namespace
+
+bool take_turn() { return !__atomic_exchange_n(&is_turn_taken, true, __ATOMIC_ACQUIRE); }
+
+void give_up_turn() {
+  end_diversion();
+  __atomic_store_n(&is_turn_taken, false, __ATOMIC_RELEASE);
+}
+
+bool record_natively(Carrier& carrier, const Step* steps, int count) {
+  Value values[3];
+  for (int i = 0; i < 3; ++i) (values[i] = {{.tensor = carrier.operands[i]}, Value::kTensor}).tensor->retain();
+  record(carrier, steps, count, [&] {
+    Stack stack{values, values + 3, values + 3};
+    carrier.kernel(&carrier.entry, 0, &stack);
+    return values->tensor;
+  });
+  values->release();
+  return carrier.recordings == 1 && !carrier.result;
+}
+
+EXPORT void dml_buffer_of(const Tensor* tensor, Buffer* buffer) { *buffer = buffer_of(tensor); }
+
+// For Python, which gets its exceptions this way. `operation` runs the carrier, and `pause` lets other threads run.
+// It returns the carrier's output, and a copy of the carrier as this call left it.
+EXPORT PythonTensor* dml_record(Carrier* carrier, Carrier* outcome, PythonTensor* (*call_object)(void*), void* pause,
+                                void* operation, const Step* steps, int count) {
+  while (!take_turn())
+    if (!call_object(pause)) return nullptr;
+  bool is_alone = has_only_allocated;
+  PythonTensor* output;
+  record(*carrier, steps, count, [&] { return (output = call_object(operation)) ? output->tensor : nullptr; });
+  has_only_allocated = is_alone && output;  // the carrier does not count
+  note_recording(*carrier, steps, count);
+  *outcome = *carrier;
+  give_up_turn();
   return output;
 }

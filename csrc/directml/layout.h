@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stdint.h>
+#include <stdlib.h>
 
 #ifdef _WIN32
 constexpr bool kWindows = true;
@@ -11,7 +12,7 @@ constexpr bool kWindows = false;
 #endif
 
 template <class Result = void, class... Args> Result call(const void* object, auto slot, Args... args) {
-  return ((Result(*)(const void*, Args...))(*(void***)object)[int(slot)])(object, args...);
+  return ((Result (*)(const void*, Args...))(*(void***)object)[int(slot)])(object, args...);
 }
 
 // The second of two virtual destructors exists only in GCC's tables, and shifts the slots after it.
@@ -74,6 +75,12 @@ struct Counted {
     if (!__atomic_sub_fetch(&weak_references, 1, __ATOMIC_ACQ_REL)) call(this, after_destructor(1), 1);  // delete
   }
 };
+
+// A copy that is never freed.
+template <class Object> Object* for_ever(Object object) {
+  object.references = object.weak_references = 1 << 30;
+  return &(*(Object*)malloc(sizeof(Object)) = object);
+}
 
 struct Storage : Counted {
   char* data;
@@ -166,6 +173,16 @@ struct Kernel {
   void operator()(void* const* op, uint64_t keys, Stack* stack) const { boxed(functor, op, keys, stack); }
 };
 
+// c10::IntArrayRef, and std::optional of something as small as a dtype or a device.
+struct Sizes {
+  const int64_t* first;
+  int64_t count;
+};
+template <int Bytes> struct Optional {
+  uint8_t value[Bytes];
+  bool is_given;
+};
+
 // Functions of torch's, which layout.py looks up.
 struct Torch {
   void* (*tensor_data)(const void*, const void*);
@@ -173,7 +190,16 @@ struct Torch {
   void (*call_boxed)(void* dispatcher, void* const* op, Stack*);
   void (*cached_cast)(Tensor** result, int8_t dtype, Tensor** tensor, int8_t device_type);
   void (*set_autocast_enabled)(int8_t device_type, bool);
+  void (*empty_strided)(Tensor** result, Sizes, Sizes strides, Optional<1> dtype, Optional<1> layout,
+                        Optional<2> device, Optional<1> is_pinned);
   void* dispatcher;
+
+  Tensor* allocate(int64_t rank, const int64_t* sizes, const int64_t* strides, uint8_t dtype, uint8_t adapter) const {
+    Tensor* result;
+    empty_strided(&result, {sizes, rank}, {strides, rank}, {{dtype}, true}, {}, {{Tensor::kDirectML, adapter}, true},
+                  {});
+    return result;
+  }
 
   // A new tensor with the same core. A returned object's address goes after `this` on Windows, and before it elsewhere.
   Tensor* shallow_copy(Tensor* tensor) const {

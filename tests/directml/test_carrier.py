@@ -11,7 +11,8 @@ from support import ROOT, run_python
 import torch_dml_ops as dml
 
 FLAGS = "-std=c++20 -O1 -g1 -shared -fPIC -fno-exceptions -fno-rtti -fno-strict-aliasing"
-FILES = ["directml/test_directml.py", "patch/test_mend_views.py", "patch/test_autocast.py"]
+FILES = ["directml/test_directml.py", "directml/test_repeats.py", "patch/test_programs.py"]
+FILES += ["patch/test_mend_views.py", "patch/test_autocast.py"]
 SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
 

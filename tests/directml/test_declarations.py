@@ -85,6 +85,7 @@ CARRIER = ROOT / "csrc/directml/carrier.cpp"
 @pytest.mark.parametrize("declared", [bridge.Step, bridge.State], ids=lambda each: each.__name__)
 def test_carrier(declared):
     sizes = f"kBuffers == {device.BUFFERS}", f"kConstants == {device.CONSTANTS}"
+    sizes += (f"kMostArguments == {layout.MOST_ARGUMENTS}",)
     assert not compiler_errors([CARRIER], [*layout_checks(declared.__name__, declared), *sizes])
 
 
@@ -93,13 +94,15 @@ def test_guard(declared):
     assert not compiler_errors([ROOT / "csrc/directml/guard.cpp"], layout_checks(declared.__name__, declared))
 
 
-def test_autocast():
-    assert not compiler_errors([ROOT / "csrc/directml/autocast.cpp"], layout_checks("Autocast", layout.Autocast))
+@pytest.mark.parametrize(("file", "declared"), [("autocast", layout.Autocast), ("repeat", layout.Repeater)])
+def test_other_native_kernels(file, declared):
+    assert not compiler_errors([ROOT / f"csrc/directml/{file}.cpp"], layout_checks(declared.__name__, declared))
 
 
 def test_against_microsofts_headers(counters, tmp_path):
     """Python's and the carrier's structs, constants, vtable slots and interface IDs."""
-    checks, carrier, slots = [], CARRIER.read_text() + CARRIER.with_name("layout.h").read_text(), dict(com.SLOTS)
+    carrier = "".join(CARRIER.with_name(name).read_text() for name in ("carrier.h", "carrier.cpp", "layout.h"))
+    checks, slots = [], dict(com.SLOTS)
     for name, value in (vars(descriptors) | vars(d3d12)).items():
         if name.startswith(("DML_", "D3D")):
             checks.append(f"{name} == {value}")
@@ -130,7 +133,18 @@ def test_against_microsofts_headers(counters, tmp_path):
         "}",
     ]
     folders = [f"-I{include / each}" for each in ("", "wsl/stubs", "directx")]
-    command = ["g++", "-std=c++20", "-w", "-xc++", "-", "-o", tmp_path / "check", *folders]
+    command = [
+        "g++",
+        "-std=c++20",
+        "-w",
+        "-xc++",
+        "-",
+        "-ffunction-sections",
+        "-Wl,--gc-sections",
+        "-o",
+        tmp_path / "check",
+        *folders,
+    ]
     subprocess.run(command, input="\n".join(lines), text=True, check=True)
     assert subprocess.check_output(tmp_path / "check", text=True) == ""
     in_header = {name: uuid.UUID(text).bytes_le for text, name in identifiers}

@@ -279,6 +279,7 @@ def diverted_methods(device):
 )
 def test_a_failure_in_mid_dispatch_is_raised_and_leaves_no_trace(inputs, directml, operation, error, message):
     before = diverted_methods(directml)
+    layout.native.dml_forget_repeats()  # which would not run the operation below
     with pytest.MonkeyPatch.context() as patch, pytest.raises(error, match=message):
         patch.setattr(route.adapter_or_reason(directml)._carrier, "_operation", ctypes.py_object(operation))
         CALLS["linear"](*inputs)
@@ -308,7 +309,8 @@ def test_ctrl_c_in_mid_dispatch(inputs, directml, request):
         with pytest.raises(KeyboardInterrupt):
             armed.release()
             for _ in range(100_000):
-                CALLS["roi_pool"](*inputs), CALLS["linear"](*inputs)
+                layout.native.dml_forget_repeats()  # so that Python serves the first two
+                CALLS["roi_pool"](*inputs), CALLS["linear"](*inputs), CALLS["linear"](*inputs)
         thread.join()
         assert diverted_methods(directml) == before
         assert_equal(torch.where(x > 0.5, x, -x), torch.where(x.cpu() > 0.5, x.cpu(), -x.cpu()))

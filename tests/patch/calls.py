@@ -471,7 +471,9 @@ def faults(op, device, count, dtype=None):
     for trial, like, expected in trials(op, count, dtype):
         ran += 1
         try:
+            # The second time, the guard remembers its verdict, and our own work is repeated natively.
             wrong = difference(results := trial.run(device, like), expected)
+            wrong = wrong or difference(results := trial.run(device, like), expected)
         except Exception as error:
             wrong = f"raises {error!r:.200}"
         if wrong and "raises" not in wrong and trial.dtype is torch.float16:  # the CPU's rounding can be the larger

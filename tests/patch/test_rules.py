@@ -122,14 +122,15 @@ def test_a_wrongly_widened_envelope_is_found(rules, patched, op, wider):
         install_rule(rule, op)
 
 
-def test_a_repeated_call_inside_its_envelope_runs_no_python(patched, monkeypatch):
+def test_a_repeated_call_runs_no_python(patched, monkeypatch):
     from torch_dml_ops._patch.envelope import Envelope
 
     x = torch.rand(4, 4).to(patched)
 
     def work():
-        return (x @ x.t() + x[1]).exp().view(2, 8).cpu()
+        return ((x @ x.t() + x[1]).exp().view(2, 8).relu().clamp_(max=9).long() * 3).cpu()
 
+    work(), work()  # these check the shader, and record what is repeated
     expected, frames = work(), []
     monkeypatch.delattr(Envelope, "refusal")
     sys.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_name) if event == "call" else None)

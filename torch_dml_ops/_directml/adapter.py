@@ -14,6 +14,8 @@ from .bridge import Carrier, Operand, Packed, Plan, Step, step
 from .com import DirectMLError, Object
 from .device import Dispatchable
 from .fallback import Broken, warn_once
+from .layout import native
+from .repeat import repeat_our_operators
 
 CACHED_OPERATORS = 512  # about 50 KB each
 SHADER_DTYPES = {torch.float32: 0, torch.float16: 1, torch.uint8: 2}  # as in csrc/shaders/common.hlsli
@@ -42,6 +44,7 @@ class Adapter:
         self._operator = lru_cache(CACHED_OPERATORS)(self._compile)
         self._plans = cache_by_bytes(self._make_plan, CACHED_OPERATORS)
         self._probing = 0  # how many probes are running
+        repeat_our_operators()
 
     def __str__(self) -> str:
         return f"on the GPU, in torch-directml's command list ({self._carrier.slots} binding slots to lend)"
@@ -138,4 +141,5 @@ class Adapter:
             return f"{program} failed its check: {error}"
         finally:
             self._probing -= 1
+            native.dml_forget_repeats()  # none may rest on a program that then fails
         return f"{program} cannot be checked" if program in self._unreached else ""

@@ -3,6 +3,7 @@
 import ctypes
 import sys
 import threading
+import time
 from array import array
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int32, c_uint32, c_uint64, c_void_p, py_object
@@ -19,7 +20,7 @@ from .descriptors import BindingTableDesc, BufferBinding
 from .device import BUFFERS, Device
 from .layout import native
 
-lock = threading.RLock()  # there is one set of diverted methods in the process
+lock = threading.RLock()  # around each adapter's caches and checks
 
 
 @cache
@@ -31,7 +32,7 @@ def owns(tensor: Tensor) -> bool:
     return _is_private(tensor.device) and "torch_directml" in sys.modules
 
 
-# As in csrc/directml/carrier.cpp.
+# As in csrc/directml/carrier.h.
 Step = structure(
     "Step",
     pipeline=c_void_p,
@@ -46,6 +47,9 @@ State = structure(
     "Carrier",
     **dict.fromkeys(("device", "recorder", "binding_table"), c_void_p),
     **dict.fromkeys(("create_table_entry", "bind_inputs_entry", "record_dispatch_entry"), c_void_p),
+    kernel=layout.Kernel,
+    entry=c_void_p,
+    operands=c_void_p * 3,
     table=BindingTableDesc,
     first_input=BufferBinding,
     recordings=c_int32,
@@ -97,7 +101,7 @@ class Plan:
                     self.nbytes += operand.nbytes
 
     def __call__(self, *tensors: Tensor | None) -> None:
-        words = self._words[:]  # refreshing a view can run this plan again before it is recorded
+        words = self._words[:]  # aligning a view can run this plan again before it is recorded
         bound = [None if tensor is None else _aligned(tensor) for tensor in tensors]
         for impl, size, place in self._open:
             if (tensor := bound[place]) is not None:
@@ -123,8 +127,13 @@ class Carrier:
         self._operation = py_object(partial(torch.where, self._condition, *operands))
         native.dml_record.restype = py_object
 
-        self._state = state = State()
-        self._record = partial(native.dml_record, byref(state), ctypes.pythonapi.PyObject_CallNoArgs)
+        # Other threads repeat calls natively with the first, so this one reads what happened in the second.
+        state, self._outcome = State(), State()
+        call_object, pause = ctypes.pythonapi.PyObject_CallNoArgs, py_object(partial(time.sleep, 0))
+        self._record = partial(native.dml_record, byref(state), byref(self._outcome), call_object, pause)
+        state.entry = layout.entry_of("aten::where.self")
+        state.kernel = layout.kernel_in_force(state.entry, torch._C.DispatchKey.PrivateUse1)
+        state.operands[:] = [each._cdata for each in (self._condition, *operands)]
         buffer = self.buffer_of(self._condition)
         self.device = Device(buffer.Buffer, sys.modules["torch_directml"].directml_dll)
         state.device = self.device.dml.address
@@ -145,7 +154,7 @@ class Carrier:
     def record(self, steps: bytes, count: int) -> None:
         """Record the `Step`s, in order. The caller makes sure that only one thread records at a time."""
         self._record(self._operation, steps, count)
-        state = self._state
+        state = self._outcome
         if state.recordings != 1:
             raise DirectMLError(f"torch-directml recorded the carrier {state.recordings} times, not once")
         if state.result:

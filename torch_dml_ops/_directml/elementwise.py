@@ -2,21 +2,19 @@
 
 import math
 import struct
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from enum import IntEnum
 
 import torch
 from torch import Tensor
 
 from .adapter import Adapter
-from .bridge import Packed, Plan
+from .bridge import Packed
 from .probes import Pair, noise, probes
 from .route import on_adapter
 from .strided import TYPES, Walk, constants, walk
 
 Operand = Tensor | float  # a number is within the range of the common dtype
-# The plans of calls that needed nothing else, by their operations, numbers and `layout.signature`.
-repeatable: dict[Hashable, Plan] = {}
 
 
 class Operation(IntEnum):
@@ -81,15 +79,16 @@ def _steps(adapter: Adapter, operation: int, dtype: torch.dtype, out: Walk, *ope
 
 
 @on_adapter
-def plan_for(adapter: Adapter, out: Tensor, operation: Operation, dtype: torch.dtype, *operands: Operand) -> Plan:
-    """The operands broadcast to `out`, and are cast to `dtype`. One that overlaps `out` lies just as it does."""
+def _record(adapter: Adapter, out: Tensor, operation: Operation, dtype: torch.dtype, *operands: Operand) -> None:
     walks = [walk(each) if isinstance(each, Tensor) else _bits(each, dtype) for each in operands]
-    return adapter.plan(_steps, operation, dtype, walk(out), *walks)
+    plan = adapter.plan(_steps, operation, dtype, walk(out), *walks)
+    plan.on_views(*(getattr(each, "_cdata", None) for each in (out, *operands)))
 
 
 def compute(out: Tensor, operation: Operation, dtype: torch.dtype, *operands: Operand) -> Tensor:
+    """The operands broadcast to `out`, and are cast to `dtype`. One that overlaps `out` lies just as it does."""
     if out.numel():
-        plan_for(out, operation, dtype, *operands).on_views(*(getattr(x, "_cdata", None) for x in (out, *operands)))
+        _record(out, operation, dtype, *operands)
     return out
 
 

@@ -11,13 +11,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
+from torch._C import DispatchKey, DispatchKeySet
 
 from .._native import library_path, structure
+from .._registry import overload, register
 from . import com
 from .com import DirectMLError
 
 TESTED_VERSIONS = ("2.4.1", "0.2.5.dev240914")  # of torch and torch-directml
+MOST_ARGUMENTS = 16  # of an operator with a native kernel
 ALIGNMENT = 16  # DirectML binds memory only at a multiple of this many bytes
 
 _WRAPPERS = (
@@ -52,26 +54,28 @@ _FUNCTIONS = {
         "_ZN2at8autocast20set_autocast_enabledEN3c1010DeviceTypeEb",
         "?set_autocast_enabled@autocast@at@@YAXW4DeviceType@c10@@_N@Z",
     ),
+    "empty_strided": (
+        "_ZN2at4_ops13empty_strided4callEN3c108ArrayRefINS2_6SymIntEEES5_St8optionalINS2_10ScalarTypeEES6_INS2_6LayoutEE"
+        "S6_INS2_6DeviceEES6_IbE",
+        "?call@empty_strided@_ops@at@@SA?AVTensor@3@V?$ArrayRef@VSymInt@c10@@@c10@@0V?$optional@W4ScalarType@c10@@@std@@"
+        "V?$optional@W4Layout@c10@@@8@V?$optional@UDevice@c10@@@8@V?$optional@_N@8@@Z",
+    ),
 }
 
 Torch = structure("Torch", **dict.fromkeys((*_FUNCTIONS, "dispatcher"), c_void_p))
 Kernel = structure("Kernel", **dict.fromkeys(("functor", "boxed", "unboxed", "symbolic"), c_void_p))
 KernelFinder = ctypes.CFUNCTYPE(c_void_p, c_void_p)  # from an operator's entry to the address of a `Kernel`
+_COUNTED: dict[str, Any] = {"methods": c_void_p, "references": c_uint32, "weak_references": c_uint32}
 Guard = structure(
     "Guard",
-    methods=c_void_p,
-    **dict.fromkeys(("references", "weak_references"), c_uint32),
+    **_COUNTED,
     **dict.fromkeys(("stock", "judge", "outside"), Kernel),
     view=c_void_p,
     find_kernel=KernelFinder,
-    **dict.fromkeys(("arguments", "results", "first_written", "training"), c_int32),
+    **dict.fromkeys(("arguments", "results", "first_written", "allocates", "training"), c_int32),
 )
-Autocast = structure(
-    "Autocast",
-    methods=c_void_p,
-    **dict.fromkeys(("references", "weak_references"), c_uint32),
-    **dict.fromkeys(("policy", "arguments", "results", "dtype"), c_int32),
-)
+Autocast = structure("Autocast", **_COUNTED, **dict.fromkeys(("policy", "arguments", "results", "dtype"), c_int32))
+Repeater = structure("Repeater", **_COUNTED, python=Kernel, plain_keys=c_uint64, arguments=c_int32)
 
 native = ctypes.PyDLL(library_path("_directml/carrier-native"))
 
@@ -83,8 +87,6 @@ def _native(name: str, returns: Any, *arguments: Any) -> Any:
 _allocation, _capacity = _native("allocation", c_void_p, c_void_p), _native("capacity", c_uint64, c_void_p)
 _is_partial, _adopt = _native("is_partial", c_int32, c_void_p), _native("adopt", None, c_void_p)
 _move_into = _native("move_into", None, c_void_p, c_void_p, c_uint64)
-# A hash of the dtypes, shapes, strides, alignment and overlap of four tensors, given as `_cdata` or None.
-signature = _native("signature", c_uint64, *[c_void_p] * 4)
 
 
 @cache
@@ -221,15 +223,23 @@ def refresh(entry: int, key: DispatchKey) -> None:
     _on_entry(_REFRESH_TABLE, entry, key)
 
 
-def guard(view: str | None = None, **fields: Any) -> Any:
-    """A native kernel, of csrc/directml/guard.cpp. `view` names a function of views.cpp."""
-    fields["view"] = view and ctypes.cast(native[f"dml_{view}"], c_void_p)
-    native.dml_make_guard(ctypes.byref(Guard(**fields)), ctypes.byref(kernel := Kernel()))
-    return kernel
+def put_kernel(name: str, key: DispatchKey, kernel: Any) -> None:
+    """Gives the operator a native kernel for this key alone."""
+    register(name, key, overload(name))  # only to make the place that is overwritten
+    overwrite_kernel(entry_of(name), key, kernel)
 
 
-def autocast(**fields: int) -> Any:
-    """A native kernel, of csrc/directml/autocast.cpp."""
+def bits_of(keys: DispatchKeySet) -> int:
+    return ctypes.POINTER(c_uint64).from_address(id(keys) + object.__basicsize__)[0]  # as in `entry_of`
+
+
+def native_kernel(fields: Any) -> Any:
+    """From a `Guard`, an `Autocast` or a `Repeater`."""
     _use_torch()
-    native.dml_make_autocast(ctypes.byref(Autocast(**fields)), ctypes.byref(kernel := Kernel()))
+    native[f"dml_make_{type(fields).__name__.lower()}"](ctypes.byref(fields), ctypes.byref(kernel := Kernel()))
     return kernel
+
+
+def guard(view: str | None = None, **fields: Any) -> Any:
+    """`view` names a function of csrc/directml/views.cpp."""
+    return native_kernel(Guard(view=view and ctypes.cast(native[f"dml_{view}"], c_void_p), **fields))

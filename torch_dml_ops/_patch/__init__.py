@@ -15,8 +15,8 @@ import torch
 from torch._C import DispatchKey, DispatchKeySet
 
 from .._directml.layout import why_untested
+from .._registry import overload, register
 from . import libraries, torchvision
-from .registry import overload, register
 
 _lock = threading.Lock()
 _handles: set["_Handle"] = set()

@@ -11,7 +11,7 @@ from torch.amp import GradScaler
 
 from .._directml import layout
 from .._directml.bridge import owns
-from .registry import overload, register
+from .._registry import overload
 from .rules import table
 from .storage import DEVICE_TYPE
 
@@ -61,14 +61,13 @@ def _install_kernel(name: str, policy: Policy) -> None:
     op = overload(name)
     arguments = [each.name for each in op._schema.arguments]
     if any("Tensor" in str(each.type) for each in op._schema.arguments):
-        register(name, _KEY, op)  # only to make the place that is overwritten
-        kernel = layout.autocast(
+        fields = layout.Autocast(
             policy=policy,
             arguments=len(arguments),
             results=len(op._schema.returns),
             dtype=arguments.index("dtype") if "dtype" in arguments else -1,
         )
-        layout.overwrite_kernel(layout.entry_of(name), _KEY, kernel)
+        layout.put_kernel(name, _KEY, layout.native_kernel(fields))
 
 
 def _may_fuse_attention() -> bool:

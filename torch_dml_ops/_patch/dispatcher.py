@@ -11,9 +11,10 @@ from torch._ops import OpOverload
 
 from .._directml import fallback, layout
 from .._directml.fallback import FORCE_VARIABLE, Unsupported
+from .._directml.repeat import repeating
+from .._registry import overload, register
 from . import printing
 from .call import Call, written
-from .registry import overload, register
 from .repairs import run_repaired
 from .rule import Kernel, Rule
 from .rules import NEVER_FORCED, table
@@ -119,7 +120,7 @@ def _registered(name: str, key: DispatchKey, kernel: Kernel) -> Any:
 def install_rule(rule: Rule, op: OpOverload) -> None:
     name, arguments = op.name(), [each.name for each in op._schema.arguments]
     entry, stock = layout.entry_of(name), _stock_kernel(name)
-    kernel = outside = _registered(name, DIRECTML, _outside(rule, op))
+    kernel = outside = repeating(op, _registered(name, DIRECTML, _outside(rule, op)))
     if rule.view:
         kernel = layout.guard(rule.view, outside=outside, arguments=len(arguments))
     elif rule.borrowed and op not in forced:
@@ -132,6 +133,7 @@ def install_rule(rule: Rule, op: OpOverload) -> None:
             arguments=len(arguments),
             results=len(op._schema.returns),
             first_written=arguments.index(written(op)[0]) if written(op) else -1,
+            allocates=op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default),
             training=arguments.index("training") if "training" in arguments else -1,
         )
     layout.overwrite_kernel(entry, DIRECTML, kernel)

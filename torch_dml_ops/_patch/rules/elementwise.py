@@ -8,9 +8,7 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from ..._directml import layout
-from ..._directml.adapter import CACHED_OPERATORS
-from ..._directml.elementwise import Operand, Operation, compute, plan_for, repeatable
+from ..._directml.elementwise import Operand, Operation, compute
 from ..._directml.layout import allocation
 from ..call import Call
 from ..envelope import FLOAT32, Envelope
@@ -53,43 +51,22 @@ def apply(
     operation: Operation, dtype: torch.dtype, *operands: Operand, out: Tensor | None, gives: torch.dtype | None = None
 ) -> Tensor:
     """On operands cast to `dtype`. The result, of that dtype unless `gives` says so, is cast to `out`."""
-    impls: list[int | None] = [None, None, None]
-    tensors, numbers = [], []
-    for i, each in enumerate(operands):
-        if isinstance(each, Tensor) and not each.is_cpu:
-            impls[i] = each._cdata
-            tensors.append(each)
-        else:
-            numbers.append(repr(number_as(each, dtype)))  # which tells -0.0 from 0.0
+    tensors = [each for each in operands if _is_on_device(each)]
     require(tensors)
-    if out is None:
-        shape = tensors[0].shape if len(tensors) == 1 else required(broadcast(*(each.shape for each in tensors)))
-        out = (
-            torch.empty_like(tensors[0], dtype=dtype)
-            if tensors[0].shape == shape
-            else tensors[0].new_empty(shape, dtype=dtype)
-        )
-    key = operation, dtype, layout.signature(out._cdata, *impls), *numbers
-    if plan := repeatable.get(key):
-        plan.on_views(out._cdata, *impls)
-        return out
-
     shape = required(broadcast(*(each.shape for each in tensors)))
+    if out is None:
+        fits = tensors[0].shape == shape
+        out = torch.empty_like(tensors[0], dtype=dtype) if fits else tensors[0].new_empty(shape, dtype=dtype)
     require(all(each.device == out.device for each in tensors))
     require(torch.can_cast(gives or dtype, out.dtype))
     moves_float64 = operation is Operation.WHERE and dtype is out.dtype
     require(moves_float64 or torch.float64 not in (dtype, out.dtype), "DirectML has no exact float64")
-    if is_resized := out.shape != shape:
+    if out.shape != shape:
         require(all(each is not out for each in tensors))
         out.resize_(shape)
     check_writable(out)
     ready = [readable_while_writing(out, x) if _is_on_device(x) else number_as(x, dtype) for x in operands]
-    compute(out, operation, dtype, *ready)
-    if out.numel() and not is_resized and all(a is b for a, b in zip(ready, operands, strict=True) if _is_on_device(b)):
-        if len(repeatable) >= CACHED_OPERATORS:
-            repeatable.clear()
-        repeatable[key] = plan_for(out, operation, dtype, *ready)
-    return out
+    return compute(out, operation, dtype, *ready)
 
 
 def _floating(dtype: torch.dtype) -> torch.dtype:

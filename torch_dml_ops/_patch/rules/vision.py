@@ -5,7 +5,7 @@ import sys
 import torch
 
 from ..._directml.grid_sample import grid_sampler_2d, grid_sampler_2d_backward
-from ..registry import overload
+from ..._registry import overload
 from ..rule import Rule
 from ..torchvision import KERNELS
 

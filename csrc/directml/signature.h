@@ -1,0 +1,66 @@
+// What the guard and the repeats know of a call.
+#pragma once
+
+#include "views.h"
+
+constexpr int kMostArguments = 16;
+
+// Whether Python, in the call that it is serving on this thread, has run no kernel of torch's but to allocate.
+extern thread_local bool has_only_allocated;
+
+// A hash of the arguments: all but the values in their tensors.
+struct Signature {
+  uint64_t hash;
+  bool known = true;
+  int count = 0;
+  const Tensor* earlier[kMostArguments];
+
+  void add(uint64_t word) {
+    auto product = (unsigned __int128)(hash ^ word ^ 0x2d358dccaa6c78a5) * 0x9e3779b97f4a7c15;
+    hash = uint64_t(product) ^ uint64_t(product >> 64);
+  }
+
+  void add_host_tensor(const Tensor& tensor) {
+    add(tensor.rank << 8 | (tensor.flags & Tensor::kIsNumber));
+    for (int64_t axis = 0; axis < tensor.rank; ++axis) add(tensor.size(axis)), add(tensor.stride(axis));
+    uint64_t value = 0;
+    if (tensor.device_type != Tensor::kCpu || !tensor.storage) known = false;
+    else if (int size = tensor.item_size(); size && !tensor.rank && tensor.storage->data)
+      __builtin_memcpy(&value, tensor.storage->data + tensor.offset * size, size);
+    add(value);
+  }
+
+  void add_device_tensor(const Tensor& tensor, bool in_list) {
+    add(tensor.core->sizes.size() << 8 | is_partial(&tensor) << 7 | offset_of(&tensor) % kAlignment);
+    for (int64_t size : tensor.core->sizes) add(size);
+    for (int64_t stride : tensor.core->strides) add(stride);
+    for (int i = 0; i < count; ++i)
+      if (allocation_of(earlier[i]) == allocation_of(&tensor)) add(~i), add(offset_of(&tensor) - offset_of(earlier[i]));
+    if (!in_list) earlier[count++] = &tensor;
+  }
+
+  void add(const Value& value, bool in_list = false) {
+    add(value.tag);
+    switch (value.tag) {
+      case Value::kNone: return;
+      case Value::kInt:
+      case Value::kDouble: return add(value.number);
+      case Value::kBool: return add(uint8_t(value.number));
+      case Value::kDevice: return add(uint16_t(value.number));
+      case Value::kString:
+        for (const char* letter = value.string->text(); *letter; ++letter) add(*letter);
+        return;
+      case Value::kList:
+        add(value.list->items.size());
+        for (const Value& item : value.list->items) add(item, true);
+        return;
+      case Value::kTensor: {
+        const Tensor& tensor = *value.tensor;
+        if (!tensor.is_defined()) return;
+        add(tensor.dtype << 16 | tensor.device_type << 8 | tensor.device_index), add(tensor.keys);
+        return tensor.is_directml() ? add_device_tensor(tensor, in_list) : add_host_tensor(tensor);
+      }
+      default: known = false;
+    }
+  }
+};
