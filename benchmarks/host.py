@@ -15,7 +15,8 @@ import torchvision
 import torch_dml_ops
 
 os.environ["YOLO_OFFLINE"] = "true"  # or importing Ultralytics reaches for the network
-WORKS = "x + x", "SGD step", "MobileNetV3", "YOLOv8n", "ViT", "x.view(-1)", "x[1]", "int64 x + x"
+TINY = "x + x", "int64 x + x", "x.view(-1)", "x[1]"
+WORKS = *TINY, "SGD step", "MobileNetV3", "YOLOv8n", "ViT"
 ROUNDS = 30
 
 
@@ -35,7 +36,7 @@ def model(name: str) -> torch.nn.Module:
 def prepared(name: str) -> tuple[Callable[[], object], int]:
     """The call, and how many of them make a sample."""
     device = torch_directml.device()
-    if "x" in name.split("[")[0].replace(".", " ").split():
+    if name in TINY:
         x = torch.ones(4, 4, dtype=torch.int64 if "int64" in name else None).to(device)
         return {"x.view(-1)": partial(x.view, -1), "x[1]": lambda: x[1]}.get(name, lambda: x + x), 10
     network = model(name).eval().to(device)
@@ -49,12 +50,13 @@ def prepared(name: str) -> tuple[Callable[[], object], int]:
 def sample(name: str) -> float:
     """Seconds of this thread's CPU time for a call."""
     call, count = prepared(name)
-    for _ in range(2):  # the first warms the caches, and reading a tensor back waits for the device
-        torch.zeros(1).to(torch_directml.device()).cpu()
+    for _ in range(2):  # the first warms the caches
         start = time.thread_time()
         for _ in range(count):
             call()
         seconds = time.thread_time() - start
+        # Reading back waits for the device, whose threads would otherwise slow the next sample down.
+        torch.zeros(1).to(torch_directml.device()).cpu()
     return seconds / count
 
 
@@ -69,7 +71,8 @@ def rows() -> list[list[str]]:
     found = []
     with stock, patched:
         for name in WORKS:
-            pairs = [[pool.submit(sample, name).result() for pool in (stock, patched)] for _ in range(ROUNDS)]
+            rounds = ROUNDS * (10 if name in TINY else 1)
+            pairs = [[pool.submit(sample, name).result() for pool in (stock, patched)] for _ in range(rounds)]
             before, after = map(statistics.median, zip(*pairs, strict=True))
             found.append([name, f"{before * 1e6:,.1f}", f"{after * 1e6:,.1f}", f"{after / before:.2f}×"])
     return found
