@@ -308,9 +308,14 @@ def test_ctrl_c_in_mid_dispatch(inputs, directml, request):
         thread.start()
         with pytest.raises(KeyboardInterrupt):
             armed.release()
-            for _ in range(100_000):
-                layout.native.dml_forget_repeats()  # so that Python serves the first two
-                CALLS["roi_pool"](*inputs), CALLS["linear"](*inputs), CALLS["linear"](*inputs)
+            try:
+                for _ in range(100_000):
+                    layout.native.dml_forget_repeats()  # so that Python serves the first two
+                    CALLS["roi_pool"](*inputs), CALLS["linear"](*inputs), CALLS["linear"](*inputs)
+            except Exception:
+                signal.signal(signal.SIGINT, signal.SIG_IGN)  # a late interrupt would end the session, and hide this
+                thread.join()
+                raise
         thread.join()
         assert diverted_methods(directml) == before
         assert_equal(torch.where(x > 0.5, x, -x), torch.where(x.cpu() > 0.5, x.cpu(), -x.cpu()))

@@ -17,13 +17,18 @@ PAGES = [ROOT / "README.md", *sorted(set((ROOT / "docs").glob("*.md")) - {RECIPE
 SNIPPETS = [code for page in PAGES for code in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)]
 
 
+def needs_directml(code):
+    return re.search(r"compare\(|^import .*torch_directml", code, re.MULTILINE) is not None
+
+
 @pytest.mark.parametrize(
     "code",
-    [pytest.param(code, marks=[pytest.mark.directml] * ("compare(" in code)) for code in SNIPPETS],
+    [pytest.param(code, marks=[pytest.mark.directml] * needs_directml(code)) for code in SNIPPETS],
     ids=range(len(SNIPPETS)),
 )
-def test_snippet(request, code):
-    if "compare(" in code:
+def test_snippet(request, monkeypatch, tmp_path, code):
+    monkeypatch.chdir(tmp_path)
+    if needs_directml(code):
         request.getfixturevalue("directml")
     try:
         exec(code, {})
