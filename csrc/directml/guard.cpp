@@ -34,7 +34,7 @@ bool judge(const Guard& guard, void* const* op, uint64_t keys, const Value* argu
 }
 
 bool is_inside(const Guard& guard, void* const* op, uint64_t keys, const Value* arguments) {
-  Signature signature{uint64_t(&guard)};
+  Signature signature(&guard);
   // From the last, so that each tensor of a list is held against the `out` after it.
   for (int i = guard.arguments - 1; i >= 0; --i) signature.add(arguments[i]);
   if (!signature.known) return false;

@@ -156,7 +156,7 @@ bool may_repeat(const Repeater& repeater, const Value& argument) {
 void repeat_kernel(Counted* functor, void* const* op, uint64_t keys, Stack* stack) {
   const Repeater& repeater = *(Repeater*)functor;
   Value* arguments = stack->end() - repeater.arguments;
-  Signature signature{uint64_t(functor)};
+  Signature signature(functor);
   signature.add(__atomic_load_n(&era, __ATOMIC_RELAXED));
   signature.known = !repeater.plain_keys || !(keys & ~repeater.plain_keys);
   for (int i = repeater.arguments - 1; i >= 0 && signature.known; --i) {

@@ -10,10 +10,13 @@ extern thread_local bool has_only_allocated;
 
 // A hash of the arguments: all but the values in their tensors.
 struct Signature {
-  uint64_t hash;
+  uint64_t hash = 0;
   bool known = true;
   int count = 0;
   const Tensor* earlier[kMostArguments];
+
+  // The owner is mixed in alone: two addresses can differ in just the bits that their next words do.
+  explicit Signature(const void* owner) { add(uint64_t(owner)); }
 
   void add(uint64_t word) {
     auto product = (unsigned __int128)(hash ^ word ^ 0x2d358dccaa6c78a5) * 0x9e3779b97f4a7c15;
