@@ -91,7 +91,7 @@ def _copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) -
     """Never `non_blocking`: torch-directml has no way to wait, and writes to the host even after it is freed."""
     if not isinstance(source, Tensor):
         source = torch.tensor(source, dtype=torch.float64 if isinstance(source, float) else None, device="cpu")
-    if source.shape != target.shape:
+    if source.size() != target.size():  # a lazy parameter has no `shape`
         source.expand(target.shape)  # raises if it does not fit
     if not target.numel() or target is source:
         return target
