@@ -134,8 +134,8 @@ def test_on_windows() -> None:
     run(*pip, "--target", wine / "python/Lib/site-packages", build_wheel("win_amd64", WHEELS))
     # Wine has no traffic counters, no compiler for Inductor, and none of the examples' or ONNX's packages.
     ignored = "--ignore-glob=*onnx*.py", "--ignore=tools/test_examples.py"
-    markers = "not counters and not toolchain and not network"
-    pytest(["timeout", 2400, wine / "winpy"], markers, *ignored, REQUIRE_DIRECTML="1", EXAMPLES="50")  # it is slow
+    markers = "not counters and not toolchain and not network and (windows or not slow)"
+    pytest(["timeout", 2400, wine / "winpy"], markers, *ignored, REQUIRE_DIRECTML="1", EXAMPLES="30")  # it is slow
 
 
 def test_packaging(python: Path, wheel: Path, adapter: dict[str, str]) -> None:

@@ -34,6 +34,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "counters: needs the Linux test device, with its traffic counters and headers")
     config.addinivalue_line("markers", "toolchain: needs a C++ compiler")
     config.addinivalue_line("markers", "slow: takes more than a few seconds, so the quick lane leaves it out")
+    config.addinivalue_line("markers", "windows: is slow, but runs under Wine all the same")
     config.addinivalue_line("markers", "network: downloads a model")
 
 

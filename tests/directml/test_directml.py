@@ -288,6 +288,7 @@ def test_a_failure_in_mid_dispatch_is_raised_and_leaves_no_trace(inputs, directm
 
 
 @pytest.mark.slow
+@pytest.mark.windows
 def test_ctrl_c_in_mid_dispatch(inputs, directml, request):
     gc.disable()  # a finalizer would swallow the interrupt
     request.addfinalizer(gc.enable)

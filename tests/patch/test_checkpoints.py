@@ -148,6 +148,7 @@ def test_a_file_that_torch_directml_saved_opens(patched, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 def test_safetensors(patched, tmp_path, dtype):
+    pytest.importorskip("safetensors")  # Wine's Python lacks it
     from safetensors.torch import load_model, save_file, save_model
 
     saved, loaded = tied().to(patched, dtype), tied().to(patched, dtype)

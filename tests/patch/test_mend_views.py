@@ -172,6 +172,7 @@ def test_a_bad_pad_is_named(directml):
 
 
 @pytest.mark.slow
+@pytest.mark.windows
 def test_tensors_from_before_the_patch(directml):
     done = run_python(
         code="""

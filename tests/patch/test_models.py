@@ -38,6 +38,7 @@ def small_faster_rcnn():
 
 
 @pytest.mark.slow
+@pytest.mark.windows
 def test_twenty_training_steps_follow_the_cpu(directml):
     start = small_faster_rcnn()
 

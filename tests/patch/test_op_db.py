@@ -9,6 +9,7 @@ SHARE = int(os.environ.get("EXAMPLES", 150)) // 50  # cases of each function, in
 
 
 @pytest.mark.slow
+@pytest.mark.windows
 def test_samples(patched):
     import sweep  # it takes seconds
 

@@ -91,6 +91,7 @@ def test_another_torch_directml_is_left_alone(directml):
 
 
 @pytest.mark.slow
+@pytest.mark.windows
 def test_cycling_beside_calling_threads(our_device):
     """SECONDS_OF_CYCLING=60 is the long run. Each call is one that is right with or without the patch."""
     done = run_python(

@@ -97,6 +97,7 @@ def test_under_sanitizers(tmp_path, lanes):
 
 
 @pytest.mark.slow
+@pytest.mark.windows
 def test_kernels_run_on_torchs_own_threads():
     done = run_python(
         code="""
@@ -120,6 +121,7 @@ def test_kernels_run_on_torchs_own_threads():
 
 @linux_only
 @pytest.mark.slow
+@pytest.mark.windows
 def test_a_failed_allocation_is_a_memory_error():
     done = run_python(
         code="""
@@ -237,6 +239,7 @@ def test_two_processes_get_the_gradients_of_one(tmp_path, monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.windows
 def test_the_report(our_device):
     done = run_python("-m", "torch_dml_ops")
     assert_succeeded(done)
