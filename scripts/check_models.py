@@ -11,6 +11,7 @@ import tempfile
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
 from importlib import metadata
 from itertools import islice
 from multiprocessing import get_context
@@ -82,9 +83,17 @@ def traffic(model: torch.nn.Module, device: torch.device) -> str:
     return f"{inference:,} | {mode.bytes.total() - inference:,} | {largest or 'Nothing'} | {trips or 'Nothing'}"
 
 
+def restored(saved: Path) -> tuple[torch.nn.Module, Any]:
+    """Some of the models cannot be pickled."""
+    name, state, expected = torch.load(saved, weights_only=True)
+    model = detectors.MODELS[name]()
+    model.load_state_dict(state)
+    return model, expected
+
+
 def without_the_patch(saved: Path) -> dict[str, float]:
     """Under no_grad, and with boxes in both images, which lets it get furthest."""
-    model, expected = torch.load(saved, weights_only=False)
+    model, expected = restored(saved)
     found, errors = detectors.answers(model, torch_directml.device(), inference=torch.no_grad), {}
     try:
         errors.update(islice(detectors.distances(found, expected), len(KINDS)))
@@ -94,7 +103,7 @@ def without_the_patch(saved: Path) -> dict[str, float]:
 
 
 def with_the_patch(saved: Path) -> tuple[list[tuple[str, float]], str]:
-    model, expected = torch.load(saved, weights_only=False)
+    model, expected = restored(saved)
     device = torch_directml.device()
     torch_dml_ops.patch()
     return list(detectors.distances(detectors.answers(model, device), expected)), traffic(model, device)
@@ -113,13 +122,17 @@ def main() -> None:
     for name in names or detectors.MODELS:
         expected, allowed = detectors.reference(model := detectors.build(name))
         with tempfile.TemporaryDirectory() as folder:
-            torch.save((model, expected), saved := Path(folder, "model.pt"))
-            stock, (patched, read) = (in_a_new_process(run, saved) for run in (without_the_patch, with_the_patch))
+            torch.save((name, model.state_dict(), expected), saved := Path(folder, "model.pt"))
+            try:
+                stock, failure = in_a_new_process(without_the_patch, saved), "Raises"
+            except BrokenProcessPool:
+                stock, failure = {}, "Aborts"
+            patched, read = in_a_new_process(with_the_patch, saved)
         for kind in KINDS:
             steps = [(error, most) for (each, error), most in zip(patched, allowed, strict=True) if each == kind]
             error, most = max(steps, key=lambda step: step[0] / step[1])
             failed |= error > most
-            before = f"{stock[kind]:.1e}" if kind in stock else "Raises"
+            before = f"{stock[kind]:.1e}" if kind in stock else failure
             errors.append(f"| {name * (kind == KINDS[0])} | {kind} | {before} | {error:.1e} | {most:.1e} |")
         gradients.append(f"| {name} | {before} | {error:.1e} |")  # the last kind
         reads.append(f"| {name} | {read} |")

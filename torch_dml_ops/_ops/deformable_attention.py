@@ -291,8 +291,10 @@ def deformable_attention(
             f"dml::deformable_attention: without num_points, sampling_locations must have shape [N, queries, heads,"
             f" {levels}, points, 2] for the {levels} levels of spatial_shapes, not {list(locations.shape)}"
         )
-    # Axis by axis, because torch.compile in torch 2.4 cannot compare two shapes on Windows.
-    if weights.dim() != 5 or any([weights.size(axis) != locations.size(axis) for axis in range(5)]):  # noqa: C419
+    fits = weights.dim() == 5
+    for axis in range(5):  # on Windows, torch 2.4 cannot compile a comparison of two shapes
+        fits = fits and weights.size(axis) == locations.size(axis)
+    if not fits:
         raise ValueError(
             f"dml::deformable_attention: attention_weights must have shape {list(locations.shape[:5])},"
             f" not {list(weights.shape)}"
