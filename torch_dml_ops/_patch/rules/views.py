@@ -2,7 +2,7 @@
 
 import math
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -11,6 +11,7 @@ from torch._ops import OpOverload
 from ..._directml import layout
 from .. import storage
 from ..rule import CPUS, GENERIC, Rule
+from ..tensors import extent
 from .creation import check_dtype
 
 aten = torch.ops.aten
@@ -22,9 +23,11 @@ def _on_meta(input: Tensor) -> Tensor:
     return whole.as_strided(input.shape, input.stride(), input.storage_offset())
 
 
-def _refuse(op: OpOverload, input: Tensor, *args: Any) -> NoReturn:
-    """A native view comes here only with bad arguments."""
+def _refuse(op: OpOverload, input: Tensor, *args: Any) -> Tensor:
+    """A native view comes here with bad arguments, or if it was the first call, before true views had started."""
     view = op.redispatch(torch._C.DispatchKeySet(CPUS), _on_meta(input), *args)
+    if extent(view)[1] <= layout.capacity(input):
+        return op(input, *args)
     raise RuntimeError(
         f"sizes {list(view.shape)}, strides {list(view.stride())} and storage offset {view.storage_offset()} are "
         f"out of bounds for storage of size {layout.capacity(input)}"
