@@ -84,6 +84,16 @@ def reloaded(value, zipped=True, **options):
     return torch.load(io.BytesIO(file.getvalue()), **{"weights_only": True} | options)
 
 
+def python_entered(call):
+    """The result of call(), and the code of each Python function that it entered, its own included."""
+    entered = []
+    sys.setprofile(lambda frame, event, _: entered.append(frame.f_code) if event == "call" else None)
+    try:
+        return call(), entered
+    finally:
+        sys.setprofile(None)
+
+
 def run_python(*args, code=None, **options):
     command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=900, stdin=subprocess.DEVNULL, **options)

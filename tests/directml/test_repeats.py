@@ -1,10 +1,10 @@
 """A call like an earlier one runs no Python of ours, and is still a call of its own."""
 
-import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from support import python_entered
 from torch.utils._python_dispatch import TorchDispatchMode
 
 ops = torch.ops.dml
@@ -39,13 +39,10 @@ def upload(directml):
 def test_it_runs_no_python_and_gives_a_new_result(upload, call, mode):
     with mode():
         check(call, upload)
-        host, files = [new_inputs() for _ in range(2)], []
+        host = [new_inputs() for _ in range(2)]
         inputs = [upload(*each) for each in host]
-        sys.setprofile(lambda frame, event, _: files.append(frame.f_code.co_filename) if event == "call" else None)
-        try:
-            results = [call(*each) for each in inputs]
-        finally:
-            sys.setprofile(None)
+        results, entered = python_entered(lambda: [call(*each) for each in inputs])
+        files = [code.co_filename for code in entered]
         assert not [name for name in files if "_directml" in name or "operator.py" in name]
         torch.testing.assert_close([each.cpu() for each in results], [call(*each) for each in host])
 

@@ -3,14 +3,13 @@
 import copy
 import math
 import re
-import sys
 import threading
 from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import SAMPLES, assert_equal, for_each
+from support import SAMPLES, assert_equal, for_each, python_entered
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from torchvision import ops
@@ -134,19 +133,15 @@ def test_it_is_still_on_after_an_exception(patched, call):
 
 
 def test_a_call_with_nothing_to_cast_runs_no_python(patched):
-    x, frames = torch.rand(4, 4).to(patched), []
+    x = torch.rand(4, 4).to(patched)
 
     def work():
         return (x + x[1]).exp().view(2, 8).cpu()
 
     expected = work()
     with torch.autocast(patched.type):
-        sys.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_name) if event == "call" else None)
-        try:
-            found = work()
-        finally:
-            sys.setprofile(None)
-    assert frames == ["work"]
+        found, entered = python_entered(work)
+    assert [code.co_name for code in entered] == ["work"]
     assert torch.equal(found, expected)
 
 

@@ -3,13 +3,12 @@
 import dataclasses
 import os
 import runpy
-import sys
 from collections import Counter
 
 import calls
 import pytest
 import torch
-from support import ROOT, run_python
+from support import ROOT, python_entered, run_python
 
 from torch_dml_ops._directml import fallback, layout
 
@@ -131,14 +130,10 @@ def test_a_repeated_call_runs_no_python(patched, monkeypatch):
         return ((x @ x.t() + x[1]).exp().view(2, 8).relu().clamp_(max=9).long() * 3).cpu()
 
     work(), work()  # these check the shader, and record what is repeated
-    expected, frames = work(), []
+    expected = work()
     monkeypatch.delattr(Envelope, "refusal")
-    sys.setprofile(lambda frame, event, _: frames.append(frame.f_code.co_name) if event == "call" else None)
-    try:
-        found = work()
-    finally:
-        sys.setprofile(None)
-    assert frames == ["work"]
+    found, entered = python_entered(work)
+    assert [code.co_name for code in entered] == ["work"]
     assert torch.equal(found, expected)
 
 
