@@ -145,6 +145,17 @@ def test_nms_at_its_threshold_and_on_inverted_boxes(export, dtype):
     torch.testing.assert_close(export(model, (x,))[1](x), list(model(x)))
 
 
+@pytest.mark.parametrize("count", [3, 60])
+def test_nms_of_values_that_are_not_finite(export, count):
+    boxes, scores = detector_inputs(count)[1][:, 1:], torch.rand(count)
+    run = export(Calls(lambda x: dml.nms(x[:, :4], x[:, 4], 0.3)), (torch.cat([boxes, scores[:, None]], 1),))[1]
+    for _ in range(20):
+        x = torch.cat([boxes, scores[:, None]], 1)
+        for value in torch.inf, -torch.inf, torch.nan:
+            x[torch.rand(count) < 0.2, 4] = value
+        torch.testing.assert_close(run(x), [dml.nms(x[:, :4], x[:, 4], 0.3)])
+
+
 def test_inverted_boxes(export):
     x, corners = torch.rand(1, 2, 9, 9), torch.tensor([[8.0, 1, 1, 8], [1, 8, 8, 1], [8, 8, 1, 1], [1, 1, 8, 8]])
     forms = [(scale, ratio, aligned) for scale in (1, -1) for ratio in (-1, 2) for aligned in (True, False)]

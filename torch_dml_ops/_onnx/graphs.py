@@ -31,6 +31,9 @@ class ExportGraph:
     def cast(self, value: Tensor, dtype: torch.dtype) -> Tensor:
         return value.to(dtype)
 
+    def without_nan(self, value: Tensor, replacement: Tensor) -> Tensor:
+        return torch.where(value.isnan(), replacement, value)
+
     def node(self, op: str, inputs: list[Any], shape: Shape, **attributes: Any) -> Tensor:
         """A node whose one output has this shape, and the dtype of its first input."""
         return torch.onnx.ops.symbolic(op, inputs, attributes, dtype=inputs[0].dtype, shape=shape)
@@ -89,6 +92,9 @@ class ScriptGraph:
         if types.from_value(value, types.UNDEFINED) == types.from_dtype(dtype):
             return value
         return self.context.op("Cast", value, to_i=types.from_dtype(dtype).onnx_type())
+
+    def without_nan(self, value: Any, replacement: Any) -> Any:
+        return self.context.op("Where", self.context.op("IsNaN", value), replacement, value)
 
     def node(self, op: str, inputs: list[Any], shape: Shape, **attributes: Any) -> Any:
         inputs = [self._absent() if value is None else value for value in inputs]

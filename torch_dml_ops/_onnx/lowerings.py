@@ -60,6 +60,13 @@ def _roi_align(
     )
 
 
+def _nan_first(graph: Graph, scores: Any) -> Any:
+    """In float32, with NaN as the highest. ONNX gives it no place in the order."""
+    largest, infinity = (graph.constant(each, torch.float32) for each in (torch.finfo(torch.float32).max, torch.inf))
+    scores = graph.cast(scores, torch.float32)
+    return graph.without_nan(graph.node("Min", [scores, largest], graph.shape(scores)), infinity)
+
+
 def _nms(graph: Graph, boxes: Any, scores: Any, threshold: float) -> Any:
     if not 0 <= threshold <= 1:
         raise ValueError(f"dml::nms: ONNX needs an iou_threshold from 0 to 1, not {threshold}")
@@ -68,8 +75,9 @@ def _nms(graph: Graph, boxes: Any, scores: Any, threshold: float) -> Any:
         threshold = float(np.nextafter(nearest, np.float32(0)))
     count = graph.shape(boxes)[0]
     boxes = _inverted_as_empty(graph, graph.cast(boxes, torch.float32))  # ONNX would swap their corners
+    scores = _nan_first(graph, scores)
     inputs = [
-        graph.node("Reshape", [graph.cast(value, torch.float32), graph.constant(target, torch.int64)], shape)
+        graph.node("Reshape", [value, graph.constant(target, torch.int64)], shape)
         for value, target, shape in ((boxes, [1, -1, 4], (1, count, 4)), (scores, [1, 1, -1], (1, 1, count)))
     ]
     return graph.kept_boxes([*inputs, graph.constant([2**24], torch.int64), graph.constant([threshold], torch.float32)])
