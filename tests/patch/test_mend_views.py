@@ -197,6 +197,38 @@ def test_tensors_from_before_the_patch(directml):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.slow
+@pytest.mark.windows
+def test_views_that_other_threads_make_during_the_first_patch(directml):
+    done = run_python(
+        code="""
+        import time, torch, torch_directml, torch_dml_ops
+        from concurrent.futures import ThreadPoolExecutor
+        from torch_dml_ops._patch import dispatcher
+        host = torch.arange(12.0).view(3, 4)
+        base = host.to(torch_directml.device())
+        early, made, install_rule = base[1:], [], dispatcher.install_rule
+        def view_and_square():
+            return (view := early[1, 1:]), view * view
+        def with_a_call_beside(rule, op):
+            if op.name()[6:] in ("as_strided", "view", "copy_", "grid_sampler_2d"):
+                made.append(pool.submit(view_and_square))
+                time.sleep(0.2)
+            install_rule(rule, op)
+        dispatcher.install_rule = with_a_call_beside
+        with ThreadPoolExecutor(4) as pool:
+            torch_dml_ops.patch()
+        assert len(made) == 4
+        for number, (view, square) in enumerate(each.result() for each in made):
+            torch.testing.assert_close(square.cpu(), torch.tensor([81.0, 100, 121]))
+            view[number % 3] += 100
+            host[2, 1 + number % 3] += 100
+            torch.testing.assert_close([base.cpu(), view.cpu()], [host, host[2, 1:]])
+        """
+    )
+    assert done.returncode == 0, done.stderr
+
+
 def test_a_view_is_an_inference_tensor_if_its_base_is(directml):
     ordinary = grid(directml)
     with dml.patch():

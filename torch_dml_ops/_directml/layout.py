@@ -133,11 +133,12 @@ def check(device: torch.device) -> None:
 
 
 def start_true_views(device: torch.device) -> None:
-    """From now on tensors report their offsets and memory formats, and the native views can be made."""
+    """From now on tensors report their offsets and memory formats, and all views share their bases' memory."""
     tensor = _known_tensor(device)
     for end in "first", "last":
         com.make_writable(_native(f"{end}_replaced_method", c_void_p, c_void_p)(tensor._cdata))
     _use_torch()
+    _adopt_all(live_tensors())
     native.dml_replace_methods(c_void_p(tensor._cdata))
 
 
@@ -149,7 +150,7 @@ def live_tensors() -> list[Tensor]:
     return [each for each, its in keys if its.has(DispatchKey.PrivateUse1) and not any(map(its.has, _WRAPPERS))]
 
 
-def adopt(tensors: Iterable[Tensor]) -> None:
+def _adopt_all(tensors: Iterable[Tensor]) -> None:
     """Makes true views of those that torch-directml made: its copies, and its aliases of those."""
     by_allocation: dict[int, list[Tensor]] = {}
     for tensor in tensors:

@@ -187,11 +187,12 @@ def _named_by_the_user() -> set[OpOverload]:
 
 def install() -> None:
     forced.update(_named_by_the_user())
-    with DisableTorchFunction():
-        if earlier := layout.live_tensors():
-            _start(earlier[0].device)
-            layout.adopt(earlier)
-    for op, rule in table().items():
-        install_rule(rule, op)
-    _install_fallback()
+    # torch-directml's kernels would misread true views, so those start last. Other threads' calls wait for that.
+    with _start_lock:
+        for op, rule in table().items():
+            install_rule(rule, op)
+        _install_fallback()
+        with DisableTorchFunction():
+            if earlier := layout.live_tensors():
+                _start(earlier[0].device)
     printing.format_on_the_cpu()

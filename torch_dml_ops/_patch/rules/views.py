@@ -23,10 +23,12 @@ def _on_meta(input: Tensor) -> Tensor:
     return whole.as_strided(input.shape, input.stride(), input.storage_offset())
 
 
-def _refuse(op: OpOverload, input: Tensor, *args: Any) -> Tensor:
-    """A native view comes here with bad arguments, or if it was the first call, before true views had started."""
+def _retry_or_raise(op: OpOverload, input: Tensor, *args: Any) -> Tensor:
+    """A native view comes here with bad arguments, or if it was asked for before true views had started."""
     view = op.redispatch(torch._C.DispatchKeySet(CPUS), _on_meta(input), *args)
     if extent(view)[1] <= layout.capacity(input):
+        if op is aten.as_strided.default and args[2:]:  # until then, the input said that its own offset was 0
+            args = *args[:2], args[2] + input.storage_offset()
         return op(input, *args)
     raise RuntimeError(
         f"sizes {list(view.shape)}, strides {list(view.stride())} and storage offset {view.storage_offset()} are "
@@ -101,7 +103,7 @@ def _is_set_to(a: Tensor, b: Tensor) -> bool:
 
 def _native(op: OpOverload, function: str) -> Rule:
     why = "A view at an offset is a copy, which loses writes and misplaces gradients"
-    return Rule(op, view=function, instead=partial(_refuse, op), only_moves=True, why=why)
+    return Rule(op, view=function, instead=partial(_retry_or_raise, op), only_moves=True, why=why)
 
 
 RULES = [
