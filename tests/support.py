@@ -1,9 +1,11 @@
 """Inputs and helpers that several test files share."""
 
 import io
+import os
 import subprocess
 import sys
 import textwrap
+from collections import namedtuple
 from pathlib import Path
 
 import pytest
@@ -18,6 +20,7 @@ ops = torch.ops.dml
 seeds = st.integers(0, 2**31)
 LAYOUTS = ["contiguous", "channels_last", "transposed", "sliced", "expanded"]
 layouts = st.sampled_from(LAYOUTS)
+Scratch = namedtuple("Scratch", "peak kept")
 SAMPLES = samples()
 OPERATORS = {name[5:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("dml::")}
 DIFFERENTIABLE = [sample for sample in SAMPLES if sample.op is not ops.nms.default]
@@ -97,6 +100,27 @@ def python_entered(call):
 def run_python(*args, code=None, **options):
     command = [sys.executable, *(["-c", textwrap.dedent(code)] if code else []), *map(str, args)]
     return subprocess.run(command, capture_output=True, text=True, timeout=900, stdin=subprocess.DEVNULL, **options)
+
+
+def scratch_megabytes(setup, call, threads=1):
+    """In a new process: the peak memory that `call` takes beyond the tensors that it gives, and what it then keeps."""
+    done = run_python(
+        code=f"""
+        import pathlib, re, torch, torchvision, torch_dml_ops as dml
+        from torch.utils._pytree import tree_leaves
+        def megabytes(field):
+            return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 1024
+        torch.set_num_threads({threads})
+        dml.resample(torch.ones(1), [2])  # the first call imports parts of torch
+        {setup}
+        pathlib.Path("/proc/self/clear_refs").write_text("5")
+        before, results = megabytes("VmRSS"), sum(each.nbytes for each in tree_leaves({call})) / 2**20
+        print(megabytes("VmHWM") - before - results, megabytes("VmRSS") - before)
+        """,
+        env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"},  # or glibc keeps some freed blocks, by chance
+    )
+    assert done.returncode == 0, done.stderr
+    return Scratch(*map(float, done.stdout.split()))
 
 
 class Detector(torch.nn.Module):

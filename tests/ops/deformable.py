@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 import torch
 from hypothesis import settings
-from support import laid_out, random_values, run_python
+from support import laid_out, random_values
 
 SOME = settings(max_examples=settings().max_examples // 3)  # a case differentiates several tensors, on each device
 EDGE_CASES = math.nan, math.inf, -math.inf, 1e30, -1e30, 3e9, -3e9
@@ -53,22 +53,3 @@ def assert_all_near(actual, expected, dtypes):
         size = max(1, right.abs().max().item()) if right.numel() else 1
         atol = (1e-12 if right.dtype == torch.float64 else 2e-5) * size
         torch.testing.assert_close({number: ours}, {number: right.double()}, rtol=torch.finfo(dtype).eps, atol=atol)
-
-
-def scratch_megabytes(setup, call):
-    """The peak memory that `call` takes beyond the tensors that it returns, on one thread of a new process."""
-    done = run_python(
-        code=f"""
-        import pathlib, re, torch, torchvision, torch_dml_ops as dml
-        def megabytes(field):
-            return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 1024
-        torch.set_num_threads(1)
-        dml.resample(torch.ones(1), [2])  # the first call imports parts of torch
-        {setup}
-        pathlib.Path("/proc/self/clear_refs").write_text("5")
-        before, results = megabytes("VmRSS"), {call}
-        print(megabytes("VmHWM") - before - sum(each.nbytes for each in results) / 2**20)
-        """
-    )
-    assert done.returncode == 0, done.stderr
-    return float(done.stdout)

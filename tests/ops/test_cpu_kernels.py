@@ -8,7 +8,7 @@ import torch
 import torchvision
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_equal, laid_out, layouts, random_values, run_python, seeds, wide
+from support import assert_equal, laid_out, layouts, random_values, scratch_megabytes, seeds, wide
 
 from torch_dml_ops._cpu.nms import nms
 from torch_dml_ops._cpu.roi_align import roi_align, roi_align_backward
@@ -150,33 +150,22 @@ def test_roi_pool_backward_of_many_images():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @pytest.mark.slow
-def test_scratch_is_under_64_mb_a_thread():
-    done = run_python(
-        code="""
-        import pathlib, re, torch
-        from torch_dml_ops._cpu.roi_align import roi_align, roi_align_backward
-        def megabytes(field):
-            return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 1024
-        def report(function, *args):
-            pathlib.Path("/proc/self/clear_refs").write_text("5")
-            before, output = megabytes("VmRSS"), function(*args)
-            print(megabytes("VmHWM") - before - output.nbytes / 2**20)
-            return output
-        torch.set_num_threads(1)
-        for shape, box, count, bins, ratio in [
-            ((1, 16, 1200, 1200), [0, 0, 1200, 1200], 2, 7, -1),
-            ((1, 16, 500, 500), [0, 0, 500, 500], 2, 7, -1),
-            ((1, 1, 2, 4000), [0, 0, 4000, 2], 6000, 1, -1),
-            ((1, 16, 2, 1_000_000), [0, 0, 1_000_000, 2], 1, 2, -1),
-            ((1, 1, 8, 8), [0, 0, 8, 8], 600_000, 1, 2),
-        ]:
-            x, rois = torch.ones(shape), torch.tensor([[0.0, *box]]).repeat(count, 1)
-            pooled = report(roi_align, x, rois, 1.0, bins, bins, ratio, False)
-            report(roi_align_backward, pooled, rois, 1.0, shape, ratio, False)
-        """
-    )
-    peaks = list(map(float, done.stdout.split()))
-    assert len(peaks) == 10 and max(peaks) < 64, (peaks, done.stderr)
+@pytest.mark.parametrize(
+    ("shape", "count", "bins", "ratio"),
+    [
+        ((1, 16, 1200, 1200), 2, 7, -1),
+        ((1, 16, 500, 500), 2, 7, -1),
+        ((1, 1, 2, 4000), 6000, 1, -1),
+        ((1, 16, 2, 1_000_000), 1, 2, -1),
+        ((1, 1, 8, 8), 600_000, 1, 2),
+    ],
+)
+def test_scratch_is_under_64_mb_a_thread(shape, count, bins, ratio):
+    setup = f"x, rois = torch.ones{shape}, torch.tensor([[0.0, 0, 0, {shape[3]}, {shape[2]}]]).repeat({count}, 1)"
+    forward = f"dml.roi_align(x, rois, {bins}, 1.0, {ratio})"
+    backward = f"torch.ops.dml._roi_align_backward(y, rois, 1.0, 1, *x.shape[2:], {ratio}, False)"
+    assert scratch_megabytes(setup, forward).peak < 64
+    assert scratch_megabytes(f"{setup}; y = {forward}", backward).peak < 64
 
 
 @given(

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from deformable import SOME, assert_all_near, both_laid_out, on_threads, positions, scratch_megabytes, with_gradients
+from deformable import SOME, assert_all_near, both_laid_out, on_threads, positions, with_gradients
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_equal, float_dtypes, layouts, ops, random_values, seeds
+from support import assert_equal, float_dtypes, layouts, ops, random_values, scratch_megabytes, seeds
 
 import torch_dml_ops as dml
 from torch_dml_ops._layout import compute_dtype
@@ -237,4 +237,4 @@ def test_the_raw_operators_check_too():
 def test_scratch_is_under_64_mb_a_thread(side):
     setup = f"v, at = torch.ones(1, {side}**2, 2, 32), torch.rand(1, {side}**2, 2, 2, 2); w = at[..., 0].clone()"
     call = f"torch.ops.dml._deformable_attention_backward(v.flatten(2), v, [{side}] * 2, at, w, [2])"
-    assert scratch_megabytes(setup, call) < 64
+    assert scratch_megabytes(setup, call).peak < 64

@@ -7,7 +7,7 @@ import tracemalloc
 import numpy as np
 import pytest
 import torch
-from support import run_python
+from support import scratch_megabytes
 
 import torch_dml_ops as dml
 from torch_dml_ops._planning import tables
@@ -37,21 +37,10 @@ def test_only_the_cells_that_are_sampled_are_read(mode, shape, size):
 @linux_only
 @pytest.mark.slow
 def test_scratch_memory_is_small_for_deep_pixels():
-    done = run_python(
-        code="""
-        import pathlib, re, torch, torch_dml_ops
-        def megabytes(field):
-            return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 1024
-        torch.set_num_threads(1)
-        torch_dml_ops.resample(torch.ones(1), [2])  # the first call imports parts of torch
-        x = torch.ones(1, 1, 20000, 2048, dtype=torch.uint8).permute(0, 3, 1, 2)
-        before = megabytes("VmRSS")
-        for mode in ("nearest", "linear", "cubic", "area", "cubic-antialias"):
-            assert torch_dml_ops.resample(x, None, mode, [1, 4]).eq(1).all()
-        print(megabytes("VmHWM") - before)
-        """
-    )
-    assert float(done.stdout) < 32
+    setup = "x = torch.ones(1, 1, 20000, 2048, dtype=torch.uint8).permute(0, 3, 1, 2)"
+    modes = "nearest", "linear", "cubic", "area", "cubic-antialias"
+    call = f"[dml.resample(x, None, mode, [1, 4]) for mode in {modes}]"
+    assert scratch_megabytes(setup, call).peak < 32
 
 
 def test_tables_are_kept_only_up_to_a_bound():

@@ -7,10 +7,10 @@ from functools import partial
 import pytest
 import torch
 import torchvision
-from deformable import SOME, assert_all_near, both_laid_out, on_threads, positions, scratch_megabytes, with_gradients
+from deformable import SOME, assert_all_near, both_laid_out, on_threads, positions, with_gradients
 from hypothesis import given
 from hypothesis import strategies as st
-from support import float_dtypes, layouts, random_values, seeds, wide
+from support import float_dtypes, layouts, random_values, scratch_megabytes, seeds, wide
 
 import torch_dml_ops as dml
 
@@ -190,4 +190,5 @@ def test_a_gradient_of_another_shape_is_named():
 def test_scratch_is_under_64_mb_a_thread(channels, outputs, side):
     shapes = (1, outputs, side, side), (1, channels, side, side), (outputs, channels, 3, 3), (1, 18, side, side)
     setup = f"dml.patch(); args = [torch.ones(shape) for shape in {(*shapes, (1, 1), (outputs,))}]"
-    assert scratch_megabytes(setup, "torch.ops.torchvision._deform_conv2d_backward(*args, *[1] * 8, False)") < 64
+    call = "torch.ops.torchvision._deform_conv2d_backward(*args, *[1] * 8, False)"
+    assert scratch_megabytes(setup, call).peak < 64

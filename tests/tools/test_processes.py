@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 import torch
-from support import ROOT, Detector, assert_equal, detector_inputs, run_python
+from support import ROOT, Detector, assert_equal, detector_inputs, run_python, scratch_megabytes
 
 import torch_dml_ops as dml
 from torch_dml_ops import __main__ as command
@@ -166,22 +166,9 @@ def test_a_refused_output_leaves_the_heap_intact():
 )
 @pytest.mark.slow
 def test_memory_is_the_output_and_64_mb_a_thread(call):
-    done = run_python(
-        code=f"""
-        import pathlib, re, torch, torch_dml_ops
-        def megabytes(field):
-            return int(re.search(field + r":\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]) / 1024
-        torch.set_num_threads(2)
-        torch_dml_ops.resample(torch.ones(1), [2])  # the first call imports parts of torch
-        x = torch.ones(1, 32, 2000, 2000)
-        before = megabytes("VmRSS")
-        output = torch_dml_ops.{call}.nbytes / 2**20
-        print(megabytes("VmHWM") - before - output, megabytes("VmRSS") - before)
-        """
-    )
-    peak, held = map(float, done.stdout.split())
+    peak, kept = scratch_megabytes("x = torch.ones(1, 32, 2000, 2000)", f"dml.{call}", threads=2)
     assert peak < 2 * 64
-    assert held < 16
+    assert kept < 16
 
 
 @pytest.mark.skipif(psutil.virtual_memory().available < 11 * 2**30, reason="needs 11 GB of memory")
