@@ -1,13 +1,14 @@
 // Copies, casts, comparisons and arithmetic with the CPU's results: in 64 bits for integers, and with NaN kept.
 #include "operands.hlsli"
+#include "functions.hlsli"
 
 // As in _directml/elementwise.py. Those from EQUAL on give a bool.
 static const uint MOVE = 0, CAST = 1, WHERE = 2, RANK = 3, CLAMP = 4, THRESHOLD = 5, GATE = 6, ABS = 7, SIGNUM = 8;
 static const uint ADD = 9, MULTIPLY = 10, DIVIDE = 11, POWER = 12, HARDSIGMOID = 13, LOG1P = 14, EXPM1 = 15;
-static const uint SIN = 16, COS = 17, TAN = 18, ATAN2 = 19;
-static const uint TRUNC_DIVIDE = 20, FLOOR_DIVIDE = 21, FMOD = 22, REMAINDER = 23, AND = 24, OR = 25, XOR = 26;
-static const uint EQUAL = 27, UNEQUAL = 28, LESS = 29, AT_MOST = 30;
-static const float PI = 3.14159265358979;
+static const uint SINH = 16, TANH = 17, ASINH = 18, ATANH = 19, ERF = 20, ERFC = 21, ACOSH = 22;
+static const uint SIN = 23, COS = 24, TAN = 25, ATAN2 = 26, ASIN = 27, ACOS = 28;
+static const uint TRUNC_DIVIDE = 29, FLOOR_DIVIDE = 30, FMOD = 31, REMAINDER = 32, AND = 33, OR = 34, XOR = 35;
+static const uint EQUAL = 36, UNEQUAL = 37, LESS = 38, AT_MOST = 39;
 
 uint2 doubled(uint2 a, uint last_bit) { return uint2(a.x << 1 | last_bit, a.y << 1 | a.x >> 31); }
 
@@ -81,61 +82,23 @@ uint2 divided_integers(uint2 a, uint2 b) {
   return is_short && operation == FLOOR_DIVIDE ? sum(quotient, ~uint2(0, 0)) : quotient;
 }
 
-// As C's pow. A small whole exponent is done by products, so that 3 ** 2 is 9.
-float power(float a, float b) {
-  uint size = asuint(a) & ~SIGN, times = asuint(b) & ~SIGN;
-  if (times == 0 || a == 1 || (a == -1 && times == INFINITE)) return 1;
-  bool whole = times <= INFINITE && trunc(b) == b, odd = whole && trunc(b / 2) != b / 2;
-  if (size > INFINITE || times > INFINITE || (a < 0 && size != INFINITE && !whole)) return asfloat(NOT_A_NUMBER);
-  float result = 1, factor = b < 0 ? 1 / abs(a) : abs(a);
-  [branch] if (whole && abs(b) <= 64) {
-    [loop] for (uint rest = uint(abs(b)); rest; rest >>= 1, factor *= factor) result = rest & 1 ? result * factor : result;
-  } else if (size == 0 || size == INFINITE) {
-    result = factor;
-  } else {
-    result = exp2(b * log2(abs(a)));
-  }
-  return asfloat(asuint(result) | (odd ? asuint(a) & SIGN : 0));
-}
-
-// By series near 0, where 1 + a would lose the digits.
-float log_of_one_plus(float a) {
-  float s = a / (2 + a), t = s * s;
-  return abs(a) < 0.25 ? 2 * s * (1 + t * (1.0 / 3 + t * (1.0 / 5 + t / 7))) : log(1 + a);
-}
-float exp_less_one(float a) {
-  return abs(a) < 0.25 ? a * (1 + a / 2 * (1 + a / 3 * (1 + a / 4 * (1 + a / 5 * (1 + a / 6))))) : exp(a) - 1;
-}
-
-// The bits of 1 / (2 pi), 32 at a time. Word 0 lies before the point.
-uint turns_per_radian(uint word) {
-  uint2 pair = word < 1 ? uint2(0, 0) : word < 3 ? uint2(0x28be60db, 0x9391054a)
-               : word < 5 ? uint2(0x7f09d5f4, 0x7d4d3770) : uint2(0x36d8a566, 0x4f10e410);
-  return word & 1 ? pair.x : pair.y;
-}
-
-// The same angle within half a turn of 0. A GPU's own reduction loses a large one.
-float reduced_angle(float a) {
-  uint size = asuint(a) & ~SIGN, first = (size >> 23) - 118, word = first / 32, shift = first % 32;
-  if (abs(a) < 4) return a;
-  // Earlier bits of the constant would add only whole turns.
-  uint3 bits = uint3(turns_per_radian(word + 2), turns_per_radian(word + 1), turns_per_radian(word));
-  uint turn = product(uint2((size & 0x7fffff) | 0x800000, 0), bits.yz << shift | bits.xy >> 1 >> (31 - shift)).y;
-  return size == INFINITE ? asfloat(NOT_A_NUMBER) : float(int(turn)) * (a < 0 ? -PI : PI) / 2147483648.0;
-}
-
-float angle_of(float y, float x) {
-  uint rise = asuint(y) & ~SIGN, run = asuint(x) & ~SIGN;
-  if (run > INFINITE) return x;
-  float slope = rise == run ? (rise ? 1 : 0) : asfloat(min(rise, run)) / asfloat(max(rise, run));
-  // Half the angle, twice over, leaves so small a slope that five terms of the series do.
-  slope /= 1 + sqrt(1 + slope * slope), slope /= 1 + sqrt(1 + slope * slope);
-  float t = slope * slope, angle = 4 * slope * (1 - t * (1.0 / 3 - t * (1.0 / 5 - t * (1.0 / 7 - t / 9))));
-  if (rise > run) angle = PI / 2 - angle;
-  return asfloat(asuint(asuint(x) >= SIGN ? PI - angle : angle) | (asuint(y) & SIGN));
-}
-
 float of_angle(float a) { return operation == SIN ? sin(a) : operation == COS ? cos(a) : sin(a) / cos(a); }
+
+float to_angle(float a, float b) {
+  float other = operation == ATAN2 ? b : sqrt((1 - a) * (1 + a));
+  return angle_of(operation == ACOS ? other : a, operation == ACOS ? a : other);
+}
+
+// Each has its argument's sign.
+float of_odd_function(float a) {
+  float size = abs(a), result;
+  [branch] if (operation == SINH) result = hyperbolic_sine(size);
+  else if (operation == TANH) result = hyperbolic_tangent(size);
+  else if (operation == ASINH) result = area(size, size + size * (size / (1 + sqrt(1 + size * size))));
+  else if (operation == ATANH) result = log_of_one_plus(2 * size / (1 - size)) / 2;
+  else result = error_function(size);
+  return asfloat((asuint(result) & ~SIGN) | (asuint(a) & SIGN));
+}
 
 uint2 of_floats(float a, float b, float c) {
   float result;
@@ -145,8 +108,11 @@ uint2 of_floats(float a, float b, float c) {
   else if (operation == DIVIDE) result = a / b;
   else if (operation == POWER) result = power(a, b);
   else if (is_nan(asuint(a))) result = a;
-  else if (operation == ATAN2) result = angle_of(a, b);
+  else if (operation >= ATAN2) result = to_angle(a, b);
   else if (operation >= SIN) result = of_angle(reduced_angle(a));
+  else if (operation == ACOSH) result = area(a, a - 1 + sqrt(a - 1) * sqrt(a + 1));
+  else if (operation == ERFC) result = a < 0 ? 2 - erf_tail(-a) : erf_tail(a);
+  else if (operation >= SINH) result = of_odd_function(a);
   else if (operation == HARDSIGMOID) result = clamp(a + 3, 0, 6) / 6;
   else result = operation == LOG1P ? log_of_one_plus(a) : exp_less_one(a);
   return uint2(asuint(result), 0);

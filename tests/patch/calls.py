@@ -127,10 +127,10 @@ def seeds(pick):
 
     yield "_softmax _log_softmax", [x, dim, False]
     yield "_softmax_backward_data _log_softmax_backward_data", [x, -y.abs(), dim, "its dtype"]
-    yield "sum mean amax amin any all", [x, dims, flag]
+    yield "sum mean nanmean amax amin any all", [x, dims, flag]
     yield "count_nonzero", [x, dims]
     yield "sum mean", [x, any_of(None, [], [dim]), flag, {"dtype": any_of(None, torch.float32)}]
-    yield "prod max min argmax argmin any all", [x, dim, flag]
+    yield "prod max min mode argmax argmin any all", [x, dim, flag]
     yield "sum max argmin any", [R(2, 700, 2), any_of([1], 1)]
     yield "cumsum", [x, dim]
     yield "var std var_mean std_mean", [x, dims, {"correction": any_of(None, 0, 1), "keepdim": flag}]
@@ -193,6 +193,7 @@ def seeds(pick):
     m, factors = any_of(1, 2, 5, 0), any_of({}, {}, {"alpha": 2, "beta": any_of(0, 0.5)})
     yield "mm", [R(h, m), R(m, k)]
     yield "linear", [R(h, m), R(k, m), R(k)]
+    yield "matmul", [any_of(R(m), R(h, m), R(n, h, m)), any_of(R(m), R(m, k), R(n, m, k))]
     yield "bmm", [R(n, h, m), R(n, m, k)]
     yield "addmm _addmm_activation", [any_of(R(k), R(h, k), R(h, 1), R()), R(h, m), R(m, k), factors]
     yield "baddbmm", [any_of(R(k), R(n, h, k), R(n, 1, k)), R(n, h, m), R(n, m, k), factors]

@@ -1,7 +1,9 @@
 """torch's own test samples, from `op_db`, on DirectML against the CPU. scripts/check_operators.py runs them all."""
 
+import copy
 import random
 import warnings
+from functools import partial
 
 import torch
 from agreement import HELD, Unheld, difference, on_host, strided
@@ -133,6 +135,27 @@ def _is_about_as_near(ours, theirs, exact, nudged):
         return False
     most = 4 * max((each - exact).nan_to_num(0, 0, 0).abs().max().item() for each in (theirs, nudged))
     return (ours.isclose(theirs, 5e-3, 0, equal_nan=True) | ours.isclose(exact, 0, most)).all()
+
+
+def in_place(info, *args, **options):
+    assert info.inplace_variant(*args, **options) is args[0]
+    return args[0]
+
+
+def into_out(info, *args, **options):
+    """`out` starts without elements, so it must also be resized."""
+    like = info.op(*args, **options)
+    out = tree_map_only(torch.Tensor, lambda x: x.new_empty(0), tuple(like) if isinstance(like, tuple) else like)
+    torch.manual_seed(0)
+    info.op(*args, **options, out=out)
+    return out
+
+
+def in_form(info, form):
+    """The entry of `op_db`, called in this way and without gradients."""
+    changed = copy.copy(info)
+    changed.op, changed.supports_autograd = partial(form, info), False
+    return changed
 
 
 def names_a_limit(message):

@@ -501,3 +501,20 @@ def test_bad_input_raises_as_on_the_cpu_and_writes_nothing(patched, call):
 def test_the_way_through_the_cpu_warns(patched, call):
     with pytest.warns(RuntimeWarning, match="through the CPU.*float64"):
         assert_as_on_cpu(patched, call, X.double(), REPEATS)
+
+
+FUNCTIONS = "sqrt rsqrt exp exp2 expm1 log1p erf erfc asin acos atan sinh cosh tanh asinh acosh atanh sigmoid"
+
+
+@pytest.mark.parametrize("function", [getattr(torch, name) for name in FUNCTIONS.split()] + [F.mish, F.softplus])
+def test_a_function_keeps_its_digits_at_every_size(patched, function):
+    near_one = torch.logspace(-7, -1, 50)
+    sizes = torch.cat([torch.logspace(-37, 38.5, 500), torch.linspace(0, 20, 500), 1 + near_one, 1 - near_one])
+    x = torch.cat([sizes, -sizes, torch.tensor([88, math.inf, -math.inf, math.nan])])
+    found, exact = function(x.to(patched)).cpu(), function(x.double()).float()
+    torch.testing.assert_close(found, exact, rtol=2e-5, atol=1e-37, equal_nan=True)
+
+
+def test_the_slopes_of_hardswish_at_its_corners(patched):
+    """In whole vectors: the CPU gives the last few elements of a tensor the other slope at 3."""
+    assert_as_on_cpu(patched, with_gradient(F.hardswish), torch.tensor([-3.0, 3]).repeat(32))

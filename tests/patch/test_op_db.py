@@ -4,8 +4,21 @@ import os
 import random
 
 import pytest
+import torch
 
 SHARE = int(os.environ.get("EXAMPLES", 150)) // 50  # cases of each function, in float32 and in one other dtype
+
+
+def check(cases, device, share_right):
+    import sweep
+
+    verdicts = [
+        (*sweep.verdict(group, case, device), sweep.label(group), sweep.describe(case)) for group, case in cases
+    ]
+    assert not [
+        each for each in verdicts if each[0] == "wrong" or (each[0] == "raises" and not sweep.names_a_limit(each[1]))
+    ]
+    assert sum(each[0] == "right" for each in verdicts) > share_right * len(cases) > 200
 
 
 @pytest.mark.slow
@@ -15,14 +28,34 @@ def test_samples(patched):
 
     others = {info.name: random.Random(info.name).choice(sweep.DTYPES[1:]) for info, _ in sweep.GROUPS}
     groups = [(info, dtype) for info, dtype in sweep.GROUPS if dtype in (sweep.DTYPES[0], others[info.name])]
-    cases = [(group, case) for group in groups for case in sweep.cases(group, max(SHARE, 1))]
-    verdicts = [
-        (*sweep.verdict(group, case, patched), sweep.label(group), sweep.describe(case)) for group, case in cases
+    check([(group, case) for group in groups for case in sweep.cases(group, max(SHARE, 1))], patched, 0.85)
+
+
+@pytest.mark.slow
+def test_in_place_and_out_forms(patched):
+    import sweep
+
+    entries = [info for info, dtype in sweep.GROUPS if dtype is torch.float32]
+    forms = [sweep.in_form(info, sweep.in_place) for info in entries if info.inplace_variant]
+    forms += [sweep.in_form(info, sweep.into_out) for info in entries if info.supports_out]
+    groups = [(info, torch.float32) for info in forms]
+    check([(group, case) for group in groups for case in sweep.cases(group, 2 * max(SHARE, 1))], patched, 0.75)
+
+
+@pytest.mark.slow
+def test_a_number_as_either_operand(patched):
+    import sweep
+    from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput
+
+    cases = [
+        ((info, dtype), (SampleInput(*operands), None))
+        for info, dtype in sweep.GROUPS
+        if isinstance(info, BinaryUfuncInfo) and not info.name.startswith("__r")  # these may give NotImplemented
+        for x in [torch.tensor([1, 2, 5]).to(dtype)]
+        for number in (3, 1.5, True)
+        for operands in ((x, number), (number, x))
     ]
-    assert sum(each[0] == "right" for each in verdicts) > 0.85 * len(cases) > 800
-    assert not [
-        each for each in verdicts if each[0] == "wrong" or (each[0] == "raises" and not sweep.names_a_limit(each[1]))
-    ]
+    check(cases, patched, 0.5)
 
 
 @pytest.mark.slow

@@ -11,6 +11,7 @@ import torch
 from support import ROOT, python_entered, run_python
 
 from torch_dml_ops._directml import fallback, layout
+from torch_dml_ops._patch.call import outs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:torch_dml_ops.*through the CPU")
 aten = torch.ops.aten
@@ -38,7 +39,8 @@ def test_every_kernel_of_torch_directml_has_a_rule(rules):
 def test_no_rule_takes_the_derivative_from_a_composite(rules):
     """A rule for an operator that autograd decomposes must be differentiable itself, as attention's is."""
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
-    composites = [rule for op, rule in rules.table().items() if has_kernel(op.name(), "CompositeImplicitAutograd")]
+    differentiable = {op: rule for op, rule in rules.table().items() if not outs(op)}
+    composites = [rule for op, rule in differentiable.items() if has_kernel(op.name(), "CompositeImplicitAutograd")]
     assert all(rule.borrowed or rule.ops is aten._scaled_dot_product_attention_math.default for rule in composites)
 
 

@@ -36,21 +36,30 @@ class Operation(IntEnum):
     HARDSIGMOID = 13
     LOG1P = 14
     EXPM1 = 15
-    SIN = 16
-    COS = 17
-    TAN = 18
-    ATAN2 = 19
-    TRUNC_DIVIDE = 20
-    FLOOR_DIVIDE = 21
-    FMOD = 22
-    REMAINDER = 23
-    AND = 24
-    OR = 25
-    XOR = 26
-    EQUAL = 27  # from here on, the result is a bool
-    UNEQUAL = 28
-    LESS = 29
-    AT_MOST = 30
+    SINH = 16
+    TANH = 17
+    ASINH = 18
+    ATANH = 19
+    ERF = 20
+    ERFC = 21
+    ACOSH = 22
+    SIN = 23
+    COS = 24
+    TAN = 25
+    ATAN2 = 26
+    ASIN = 27
+    ACOS = 28
+    TRUNC_DIVIDE = 29
+    FLOOR_DIVIDE = 30
+    FMOD = 31
+    REMAINDER = 32
+    AND = 33
+    OR = 34
+    XOR = 35
+    EQUAL = 36  # from here on, the result is a bool
+    UNEQUAL = 37
+    LESS = 38
+    AT_MOST = 39
 
 
 def _bits(number: float, dtype: torch.dtype) -> int:

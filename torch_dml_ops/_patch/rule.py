@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import decomposition_table
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 
 from .call import outs, written
 from .envelope import Envelope
@@ -59,12 +59,18 @@ def _with_outs(kernel: Kernel, names: Sequence[str]) -> Kernel:
     return form
 
 
+def without_out(op: OpOverloadPacket) -> Kernel:
+    """For an `out=` form: the one that returns its result."""
+    return lambda *args, **options: op(*args, **options)
+
+
 def decomposed(op: OpOverload) -> Kernel:
     """torch's decomposition, for floats."""
     decomposition = decomposition_table[op]
 
-    def kernel(first: Tensor, *args: Any, **options: Any) -> Any:
+    def kernel(*args: Any, **options: Any) -> Any:
+        first = next(each for each in args if isinstance(each, Tensor))
         require(first.is_floating_point(), "it has a route on the GPU only for floats")
-        return decomposition(first, *args, **options)
+        return decomposition(*args, **options)
 
     return kernel

@@ -61,7 +61,7 @@ def _hardsigmoid_backward(grad: Tensor, input: Tensor) -> Tensor:
 def _hardswish_backward(grad: Tensor, input: Tensor) -> Tensor:
     require(input.is_floating_point())
     x = input.float()
-    return (grad * torch.where(x > 3, 1, x / 3 + 0.5)).masked_fill_(x < -3, 0).to(input.dtype)
+    return (grad * torch.where(x >= 3, 1, x / 3 + 0.5)).masked_fill_(x < -3, 0).to(input.dtype)
 
 
 def _leaky_relu_backward(grad: Tensor, input: Tensor, slope: float, is_result: bool) -> Tensor:

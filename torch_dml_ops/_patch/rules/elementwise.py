@@ -173,21 +173,9 @@ def _of_floats(operation: Operation, a: Tensor, b: Operand = 1, *, out: Tensor) 
     return apply(operation, _floating(common_dtype(a, b) if isinstance(b, Tensor) else a.dtype), a, b, out=out)
 
 
-def _in_float32(function: Any) -> Any:
-    return lambda a: function(a.float()).to(_floating(a.dtype))
-
-
-def _asinh(x: Tensor) -> Tensor:
-    size, tame = x.abs(), x.abs().clamp(max=1e9)  # its square must not overflow
-    return (size + size * (tame / (1 + (1 + tame * tame).sqrt()))).log1p() * x.sign()
-
-
-def _acosh(x: Tensor) -> Tensor:
-    return (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p()
-
-
-def _sinc(x: Tensor) -> Tensor:
-    return torch.where(x == 0, 1, (x * math.pi).sin() / (x * math.pi))
+def _sinc(a: Tensor) -> Tensor:
+    angle = a.float() * math.pi
+    return torch.where(angle == 0, 1, angle.sin() / angle).to(_floating(a.dtype))
 
 
 def _rsqrt(a: Tensor, *, out: Tensor) -> Tensor:
@@ -307,6 +295,11 @@ _COMPARISON = Envelope(
 CARRIER = Envelope(dtypes=FLOAT32, other_dtypes={"condition": torch.bool}, when=_is_the_carrier)
 _INEXACT = "Takes integers through float32, swaps a first operand from the CPU, and misreads two dtypes"
 _MISREADS = "Misreads two dtypes, and drops a number's fraction beside integers"
+_SMALL = "Loses a small argument"
+
+
+def _function(ops: Any, operation: Operation, why: str) -> Rule:
+    return Rule(ops, instead=partial(_of_floats, operation), why=why)
 
 
 def _comparison(ops: list[Any], operation: Operation, swap: bool = False) -> Rule:
@@ -372,8 +365,6 @@ RULES = [
     Rule([aten.sign.out, aten.sgn.out], stock=UNARY, instead=_unary(Operation.SIGNUM), why="Tried only with floats"),
     Rule(aten.rsqrt.out, instead=_rsqrt, why="Gives 0 for 0"),
     Rule(aten.trunc.out, instead=_trunc, why="Has no kernel"),
-    Rule(aten.log1p.out, instead=partial(_of_floats, Operation.LOG1P), why="Loses a small argument"),
-    Rule(aten.expm1.out, instead=partial(_of_floats, Operation.EXPM1), why="Loses a small argument"),
     Rule(
         [aten.floor.out, aten.ceil.out, aten.round.out],
         stock=UNARY,
@@ -381,18 +372,26 @@ RULES = [
         instead=_whole_already,
         why="Aborts on six axes",
     ),
-    Rule(aten.sin.out, instead=partial(_of_floats, Operation.SIN), why="Loses a large angle"),
-    Rule(aten.cos.out, instead=partial(_of_floats, Operation.COS), why="Loses a large angle"),
-    Rule(aten.tan.out, instead=partial(_of_floats, Operation.TAN), why="Loses a large angle"),
-    Rule([aten.atan.out, aten.atan2.out], instead=partial(_of_floats, Operation.ATAN2), why="Loses NaN"),
-    Rule(aten.asinh.out, instead=_in_float32(_asinh), why="Wrong far below 0"),
-    Rule(aten.acosh.out, instead=_in_float32(_acosh), why="As `asinh`"),
-    Rule(aten.sinc.out, instead=_in_float32(_sinc), why="Misreads strides"),
+    _function(aten.log1p.out, Operation.LOG1P, _SMALL),
+    _function(aten.expm1.out, Operation.EXPM1, _SMALL),
+    _function(aten.sinh.out, Operation.SINH, _SMALL),
+    _function(aten.tanh.out, Operation.TANH, _SMALL),
+    _function(aten.atanh.out, Operation.ATANH, _SMALL),
+    _function(aten.erf.out, Operation.ERF, _SMALL),
+    _function(aten.erfc.out, Operation.ERFC, "Loses a small result"),
+    _function(aten.asinh.out, Operation.ASINH, "Wrong far below 0"),
+    _function(aten.acosh.out, Operation.ACOSH, "As `asinh`"),
+    _function(aten.sin.out, Operation.SIN, "Loses a large angle"),
+    _function(aten.cos.out, Operation.COS, "Loses a large angle"),
+    _function(aten.tan.out, Operation.TAN, "Loses a large angle"),
+    _function(aten.asin.out, Operation.ASIN, "Has only four digits"),
+    _function(aten.acos.out, Operation.ACOS, "Has only four digits"),
+    _function([aten.atan.out, aten.atan2.out], Operation.ATAN2, "Loses NaN"),
+    Rule(aten.sinc.out, instead=_sinc, why="Misreads strides"),
     Rule(
         [
-            *(aten.sqrt.out, aten.reciprocal.out, aten.exp.out, aten.exp2.out, aten.erf.out, aten.erfc.out),
-            *(aten.log.out, aten.log2.out, aten.log10.out, aten.asin.out, aten.acos.out, aten.sinh.out),
-            *(aten.cosh.out, aten.tanh.out, aten.atanh.out, aten.sigmoid.out),
+            *(aten.sqrt.out, aten.reciprocal.out, aten.exp.out, aten.exp2.out, aten.cosh.out, aten.sigmoid.out),
+            *(aten.log.out, aten.log2.out, aten.log10.out),
         ],
         stock=UNARY,
         repairs=[promote, contiguous, flatten],

@@ -10,7 +10,7 @@ from ..._directml.max_pool import Window, max_pool, max_pool_backward
 from ..call import Call
 from ..envelope import Envelope
 from ..repairs import contiguous, in_float32
-from ..rule import Rule
+from ..rule import Rule, without_out
 from ..tensors import require, required
 
 aten = torch.ops.aten
@@ -86,10 +86,6 @@ def _unbatched_average(*args: Any) -> Tensor:
     return op(*(each[None] if isinstance(each, Tensor) else each for each in args))[0]
 
 
-def _functional(op: Any) -> Any:
-    return lambda *args: op(*args)
-
-
 RULES = [
     Rule(
         [aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices.out],
@@ -110,10 +106,10 @@ RULES = [
         instead=_unbatched_average,
         why="Counts the cells that `ceil_mode` adds as padding",
     ),
-    Rule(aten.avg_pool2d.out, instead=_functional(aten.avg_pool2d), why="The form without `out` does the work"),
+    Rule(aten.avg_pool2d.out, instead=without_out(aten.avg_pool2d), why="The form without `out` does the work"),
     Rule(
         aten.avg_pool2d_backward.grad_input,
-        instead=_functional(aten.avg_pool2d_backward),
+        instead=without_out(aten.avg_pool2d_backward),
         why="The form without `out` does the work",
     ),
     Rule(

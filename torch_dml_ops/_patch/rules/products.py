@@ -11,7 +11,7 @@ from torch import Tensor
 from ..call import Call
 from ..envelope import Envelope
 from ..repairs import contiguous, in_float32
-from ..rule import GENERIC, Rule
+from ..rule import GENERIC, Rule, without_out
 from ..tensors import broadcast, require, required
 
 aten = torch.ops.aten
@@ -113,6 +113,7 @@ RULES = [
     Rule(aten.bmm.out, stock=_PRODUCT, repairs=_REPAIRS, instead=partial(_of_nothing, 3), why=_EMPTY),
     Rule(aten.addmm.out, stock=_PRODUCT, repairs=_REPAIRS, instead=partial(_add_product, torch.mm), why=_EMPTY),
     Rule(aten.baddbmm.out, stock=_PRODUCT, repairs=_REPAIRS, instead=partial(_add_product, torch.bmm), why=_EMPTY),
+    Rule(aten.matmul.out, instead=without_out(aten.matmul), only_moves=True, why="torch's own kernel needs a storage"),
     Rule(aten.addmv.out, instead=partial(_add_product, _matrix_by_vector), why="Has no kernel"),
     Rule([aten.dot.default, aten.dot.out], instead=_dot, why="It is a product and a sum"),
     Rule([aten.linear.out, aten.linear_backward.out], borrowed=GENERIC, why="Ignores the strides of `out`"),

@@ -11,7 +11,7 @@ from ..._directml.reduce import Reduction, reduce
 from ..call import Call
 from ..envelope import Envelope
 from ..repairs import contiguous, in_float32, merge_axes
-from ..rule import Rule, decomposed
+from ..rule import Rule, decomposed, without_out
 from ..tensors import axes_of, lines, prepared, reduced_shape, require, write
 
 aten = torch.ops.aten
@@ -131,6 +131,7 @@ _SCAN = Envelope(dtypes=[torch.float32, torch.int64], shape=lambda call: call.se
 _REPAIRS = in_float32, contiguous, merge_axes
 _CASTS = "Casts through the CPU, returns stale memory for no elements, and aborts on six axes"
 _NAN = "Ignores NaN, and raises on a 0-D tensor"
+_ONLY_CPU_AND_CUDA = "torch's own kernel serves only the CPU and CUDA"
 
 RULES = [
     Rule(aten.sum.IntList_out, stock=_SUM, repairs=_REPAIRS, instead=partial(_total, Reduction.SUM), why=_CASTS),
@@ -163,5 +164,7 @@ RULES = [
         instead=_norm,
         why="Wrong for some orders",
     ),
+    Rule(aten.nanmean.out, instead=without_out(aten.nanmean), only_moves=True, why=_ONLY_CPU_AND_CUDA),
+    Rule(aten.mode.values, instead=without_out(aten.mode), only_moves=True, why=_ONLY_CPU_AND_CUDA),
     Rule(aten.trace.default, instead=decomposed, why="Has no kernel"),
 ]
