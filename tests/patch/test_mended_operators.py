@@ -518,3 +518,8 @@ def test_a_function_keeps_its_digits_at_every_size(patched, function):
 def test_the_slopes_of_hardswish_at_its_corners(patched):
     """In whole vectors: the CPU gives the last few elements of a tensor the other slope at 3."""
     assert_as_on_cpu(patched, with_gradient(F.hardswish), torch.tensor([-3.0, 3]).repeat(32))
+
+
+@pytest.mark.filterwarnings("ignore:torch_dml_ops.*through the CPU")
+def test_an_out_that_the_cpu_leaves_blank(patched):
+    assert_as_on_cpu(patched, lambda x: x.double().mean(0, dtype=torch.float16), torch.randn(5, 40))

@@ -2,9 +2,13 @@
 
 import os
 import random
+import re
 
 import pytest
 import torch
+from support import ROOT, run_python
+
+from torch_dml_ops._directml.fallback import FORCE_VARIABLE
 
 SHARE = int(os.environ.get("EXAMPLES", 150)) // 50  # cases of each function, in float32 and in one other dtype
 
@@ -29,6 +33,16 @@ def test_samples(patched):
     others = {info.name: random.Random(info.name).choice(sweep.DTYPES[1:]) for info, _ in sweep.GROUPS}
     groups = [(info, dtype) for info, dtype in sweep.GROUPS if dtype in (sweep.DTYPES[0], others[info.name])]
     check([(group, case) for group in groups for case in sweep.cases(group, max(SHARE, 1))], patched, 0.85)
+
+
+@pytest.mark.slow
+def test_samples_with_every_operator_forced_through_the_cpu(patched):
+    from torch_dml_ops._patch.rules import NEVER_FORCED, table
+
+    names = ",".join({op._opname for op in table().keys() - NEVER_FORCED})
+    options = "--most=2", "--dtype=float16", "--jobs=1"
+    done = run_python(ROOT / "scripts/check_operators.py", *options, env=os.environ | {FORCE_VARIABLE: names})
+    assert re.search(r"\b\d{3,} samples: 0 wrong, 0 abort", done.stdout), done.stdout + done.stderr
 
 
 @pytest.mark.slow

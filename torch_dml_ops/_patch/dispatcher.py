@@ -1,7 +1,9 @@
 """Puts the table of rules into torch's dispatcher."""
 
+import atexit
 import ctypes
 import threading
+import time
 from functools import cache
 from typing import Any
 
@@ -48,6 +50,8 @@ def _start(device: torch.device) -> None:
             try:
                 _is_starting = True
                 layout.start_true_views(device)
+                # Autograd's thread frees gradients after handing them over, and aborts if Python is ending by then.
+                atexit.register(time.sleep, 0.05)
                 _has_started = True
             finally:
                 _is_starting = False

@@ -74,6 +74,8 @@ def through_cpu(
             arguments["A"] = arguments["A"].mT.contiguous().mT
         call = _with_tensors_for_numbers(Call(op).replace(arguments))
         results = kernel(*call.arguments.values()) if kernel else call.run()
+        if returned and outs(op):  # some of the CPU's kernels leave `out` blank, and return another tensor
+            arguments |= zip(outs(op), results if len(outs(op)) > 1 else [results], strict=True)
         copies = tree_leaves([arguments[name] for name in names if given[name] is not None])
         for target, copy in zip(targets, copies, strict=True):
             (target if target.shape == copy.shape else target.resize_(copy.shape)).copy_(copy)

@@ -33,8 +33,8 @@ FAMILIES = (
     *(views, copies, creation, elementwise, activations, reductions, sorting, indexing, products),
     *(convolution, pools, resizes, norms, losses, attention, recurrent, scaling, vision),
 )
-# The way through the CPU rests on these.
-NEVER_FORCED = {op for rule in (*views.RULES, *copies.TRANSFERS, *creation.ALLOCATIONS) for op in rule.operators()}
+# The way through the CPU rests on these, or would lose the layout that they work on.
+NEVER_FORCED = {op for rule in (*views.RULES, *copies.BY_LAYOUT, *creation.ALLOCATIONS) for op in rule.operators()}
 
 
 @cache

@@ -212,7 +212,7 @@ def _padding(ops: list[Any], on_cpu: Any) -> Rule:
     return Rule(ops, instead=partial(kernel, on_cpu), only_moves=kernel is _pad, why=why)
 
 
-TRANSFERS = [
+BY_LAYOUT = [
     Rule(
         aten.copy_.default,
         stock=Envelope(
@@ -229,9 +229,15 @@ TRANSFERS = [
         why="Does not resize its target",
     ),
     Rule(aten._local_scalar_dense.default, instead=_item, only_moves=True, why="Reads a view's whole allocation"),
+    Rule(
+        aten.as_strided_scatter.default,
+        instead=_with_strided_part,
+        only_moves=True,
+        why="torch's own kernel needs a storage",
+    ),
 ]
 RULES = [
-    *TRANSFERS,
+    *BY_LAYOUT,
     Rule(
         aten.cat.out,
         stock=Envelope(axes=range(1, 6), strided=["tensors"], shape=_cat_shape),
@@ -262,7 +268,6 @@ RULES = [
             (aten.diagonal_scatter.default, aten.diagonal),
         )
     ),
-    Rule(aten.as_strided_scatter.default, instead=_with_strided_part, only_moves=True, why="As `slice_scatter`"),
     Rule(aten.roll.default, borrowed=CPUS, why="Has no kernel"),
     Rule(aten.channel_shuffle.default, instead=_shuffle_channels, only_moves=True, why="Has no kernel"),
     Rule(
