@@ -523,3 +523,13 @@ def test_the_slopes_of_hardswish_at_its_corners(patched):
 @pytest.mark.filterwarnings("ignore:torch_dml_ops.*through the CPU")
 def test_an_out_that_the_cpu_leaves_blank(patched):
     assert_as_on_cpu(patched, lambda x: x.double().mean(0, dtype=torch.float16), torch.randn(5, 40))
+
+
+@pytest.mark.filterwarnings("ignore:torch_dml_ops.*through the CPU")
+@pytest.mark.parametrize("function", [torch.sinc, torch.tanh, torch.exp, lambda x: x / 7])
+def test_integers_when_the_default_dtype_is_float64(patched, function):
+    torch.set_default_dtype(torch.float64)
+    try:
+        assert_as_on_cpu(patched, function, torch.arange(9), rtol=1e-12, atol=1e-12)
+    finally:
+        torch.set_default_dtype(torch.float32)

@@ -174,7 +174,7 @@ def _of_floats(operation: Operation, a: Tensor, b: Operand = 1, *, out: Tensor) 
 
 
 def _sinc(a: Tensor) -> Tensor:
-    angle = a.float() * math.pi
+    angle = a.to(torch.promote_types(_floating(a.dtype), torch.float32)) * math.pi
     return torch.where(angle == 0, 1, angle.sin() / angle).to(_floating(a.dtype))
 
 
