@@ -17,7 +17,7 @@ import torch_dml_ops
 os.environ["YOLO_OFFLINE"] = "true"  # or importing Ultralytics reaches for the network
 TINY = "x + x", "int64 x + x", "x.view(-1)", "x[1]"
 WORKS = *TINY, "SGD step", "MobileNetV3", "YOLOv8n", "ViT"
-ROUNDS = 30
+ROUNDS = 60
 
 
 def model(name: str) -> torch.nn.Module:
@@ -63,6 +63,9 @@ def sample(name: str) -> float:
 def start(patched: bool) -> None:
     if patched:
         torch_dml_ops.patch()
+    (torch.ones(1).to(torch_directml.device()) * 2).cpu()  # the device's threads start now, free to use any core
+    if hasattr(os, "sched_setaffinity"):  # both processes are timed on the same one, because cores differ in speed
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 
 
 def rows() -> list[list[str]]:
