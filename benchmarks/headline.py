@@ -51,7 +51,8 @@ def draw_chart(gains: list[Gain], path: Path) -> None:
         axes.bar_label(bars, [f"{ratio:.1f}×" for ratio in ratios], padding=2, fontsize=7)
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(gains)), [each.label.replace("`", "") for each in gains], fontsize=8)
-    axes.set(xscale="log", xlim=(0.4, 1.5 * max(each.over_stock for each in gains)), ylim=(len(gains) - 0.4, -0.6))
+    ends = [1, *(ratio for each in gains for ratio in (each.over_stock, each.over_peer))]
+    axes.set(xscale="log", xlim=(min(ends) / 1.6, max(ends) * 1.6), ylim=(len(gains) - 0.4, -0.6))
     axes.xaxis.set_major_formatter("{x:g}×")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside upper center", ncols=2, frameon=False, fontsize=8)
