@@ -1,7 +1,6 @@
 """Inputs and helpers that several test files share."""
 
 import io
-import os
 import subprocess
 import sys
 import textwrap
@@ -116,8 +115,7 @@ def scratch_megabytes(setup, call, threads=1):
         pathlib.Path("/proc/self/clear_refs").write_text("5")
         before, results = megabytes("VmRSS"), sum(each.nbytes for each in tree_leaves({call})) / 2**20
         print(megabytes("VmHWM") - before - results, megabytes("VmRSS") - before)
-        """,
-        env=os.environ | {"MALLOC_MMAP_THRESHOLD_": "131072"},  # or glibc keeps some freed blocks, by chance
+        """
     )
     assert done.returncode == 0, done.stderr
     return Scratch(*map(float, done.stdout.split()))

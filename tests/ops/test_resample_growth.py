@@ -41,6 +41,8 @@ def test_scratch_memory_is_small_for_deep_pixels():
     modes = "nearest", "linear", "cubic", "area", "cubic-antialias"
     call = f"[dml.resample(x, None, mode, [1, 4]) for mode in {modes}]"
     assert scratch_megabytes(setup, call).peak < 32
+    x = torch.ones(1, 1, 20000, 2048, dtype=torch.uint8).permute(0, 3, 1, 2)
+    assert all(dml.resample(x, None, mode, [1, 4]).eq(1).all() for mode in modes)
 
 
 def test_tables_are_kept_only_up_to_a_bound():

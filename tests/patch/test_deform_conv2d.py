@@ -187,7 +187,8 @@ def test_a_gradient_of_another_shape_is_named():
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 @pytest.mark.slow
 @pytest.mark.parametrize(("channels", "outputs", "side"), [(128, 4, 400), (1024, 1024, 8)])
-def test_scratch_is_under_64_mb_a_thread(channels, outputs, side):
+def test_scratch_is_under_64_mb_a_thread(monkeypatch, channels, outputs, side):
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "131072")  # or glibc keeps some freed tiles, by chance
     shapes = (1, outputs, side, side), (1, channels, side, side), (outputs, channels, 3, 3), (1, 18, side, side)
     setup = f"dml.patch(); args = [torch.ones(shape) for shape in {(*shapes, (1, 1), (outputs,))}]"
     call = "torch.ops.torchvision._deform_conv2d_backward(*args, *[1] * 8, False)"

@@ -112,7 +112,8 @@ FAULTS = [
         f"r = gradient({activation}, {input}, lambda y: {seed})"
         for input, seed, activations in (
             ("o.t() - 4.5", "o.view(4, 3)", ("F.gelu", "F.hardsigmoid", "F.leaky_relu", "lambda x: (x * 1).relu_()")),
-            ("o.view(4, 3) - 5.5", "o.t()", ("F.hardswish", "F.softplus", "torch.sigmoid", "torch.tanh")),
+            ("o.view(4, 3) - 5", "o.t()", ("F.softplus", "torch.sigmoid", "torch.tanh")),
+            ("o.view(4, 3) - 9", "o.t()", ("F.hardswish",)),  # short of 3, where the CPU has two slopes
         )
         for activation in activations
     ],

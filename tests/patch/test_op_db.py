@@ -13,7 +13,7 @@ from torch_dml_ops._directml.fallback import FORCE_VARIABLE
 SHARE = int(os.environ.get("EXAMPLES", 150)) // 50  # cases of each function, in float32 and in one other dtype
 
 
-def check(cases, device, share_right):
+def check(cases, device, share_right, at_least=200):
     import sweep
 
     verdicts = [
@@ -22,7 +22,7 @@ def check(cases, device, share_right):
     assert not [
         each for each in verdicts if each[0] == "wrong" or (each[0] == "raises" and not sweep.names_a_limit(each[1]))
     ]
-    assert sum(each[0] == "right" for each in verdicts) > share_right * len(cases) > 200
+    assert sum(each[0] == "right" for each in verdicts) > share_right * len(cases) > at_least
 
 
 @pytest.mark.slow
@@ -32,7 +32,7 @@ def test_samples(patched):
 
     others = {info.name: random.Random(info.name).choice(sweep.DTYPES[1:]) for info, _ in sweep.GROUPS}
     groups = [(info, dtype) for info, dtype in sweep.GROUPS if dtype in (sweep.DTYPES[0], others[info.name])]
-    check([(group, case) for group in groups for case in sweep.cases(group, max(SHARE, 1))], patched, 0.85)
+    check([(group, case) for group in groups for case in sweep.cases(group, max(SHARE, 1))], patched, 0.85, 800)
 
 
 @pytest.mark.slow
