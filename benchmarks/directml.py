@@ -15,8 +15,8 @@ from torch import Tensor
 from workloads import MAIN, TRAINING, Resample, RoiAlign, RoiPool, ValueScale, Workload
 
 from torch_dml_ops import resample
-from torch_dml_ops._directml import descriptors
-from torch_dml_ops._directml.route import adapter_or_reason
+from torch_dml_ops._directml.runtime import descriptors
+from torch_dml_ops._directml.runtime.route import adapter_or_reason
 
 DEVICE = torch_directml.device()
 MARKER = torch.zeros(1).to(DEVICE)

@@ -23,7 +23,7 @@ import torch_directml
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import torch_dml_ops
-from torch_dml_ops._directml import fallback
+from torch_dml_ops._directml.runtime import fallback
 
 ROOT = Path(__file__).resolve().parent.parent
 sys.path += [str(ROOT / "tests"), str(ROOT / "benchmarks")]

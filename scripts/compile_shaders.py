@@ -19,8 +19,8 @@ SWIZZLE, SELECT_ONE = 0b0110, 0b1010  # an operand token's low bits: four compon
 IMMEDIATE = 4  # an operand's type
 
 
-def run_compiler(*args: str) -> bytes:
-    return subprocess.run([os.environ["SOFTGPU_HLSL"], *args], cwd=SOURCES, check=True, stdout=subprocess.PIPE).stdout
+def run_compiler(*args: str, cwd: Path = SOURCES) -> bytes:
+    return subprocess.run([os.environ["SOFTGPU_HLSL"], *args], cwd=cwd, check=True, stdout=subprocess.PIPE).stdout
 
 
 def compiler_version() -> str:
@@ -73,15 +73,15 @@ def sign(code: bytes) -> bytes:
 
 
 def compile_shader(source: Path) -> bytes:
-    return sign(conform(run_compiler("-e", "main", source.name)))
+    return sign(conform(run_compiler("-e", "main", source.name, cwd=source.parent)))
 
 
 def digests() -> dict[str, str]:
-    files = sorted([*SOURCES.glob("*.hlsl*"), *COMPILED.glob("*.cso")])
+    files = sorted([*SOURCES.rglob("*.hlsl*"), *COMPILED.glob("*.cso")])
     return {path.name: hashlib.sha256(path.read_bytes()).hexdigest() for path in files}
 
 
 if __name__ == "__main__":
-    for source in SOURCES.glob("*.hlsl"):
+    for source in SOURCES.rglob("*.hlsl"):
         (COMPILED / f"{source.stem}.cso").write_bytes(compile_shader(source))
     MANIFEST.write_text(json.dumps({"compiler": compiler_version(), "sha256": digests()}, indent=2) + "\n")

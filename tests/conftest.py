@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import torch_dml_ops
 from torch_dml_ops import _backend, _portable
-from torch_dml_ops._directml import fallback, layout, route
+from torch_dml_ops._directml.runtime import fallback, layout, route
 
 try:
     import torch_directml  # now: autograd serves only the devices that it knew at its first backward

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from . import _backend, _portable
 from ._cpu import core
-from ._directml.route import adapter_or_reason
+from ._directml.runtime.route import adapter_or_reason
 from ._samples import Sample, samples
 
 

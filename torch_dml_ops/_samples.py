@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._directml.probes import noise
+from ._directml.runtime.probes import noise
 
 ops = torch.ops.dml
 _ALSO_DIFFERENTIABLE = {

@@ -11,7 +11,8 @@ import pytest
 from support import ROOT
 
 from torch_dml_ops._cpu import core
-from torch_dml_ops._directml import adapter, bridge, com, d3d12, descriptors, device, elementwise, layout, reduce
+from torch_dml_ops._directml.aten import elementwise, reduce
+from torch_dml_ops._directml.runtime import adapter, bridge, com, d3d12, descriptors, device, dispatch, layout
 
 pytestmark = pytest.mark.toolchain
 PRELUDE = """
@@ -85,16 +86,16 @@ CARRIER = ROOT / "csrc/directml/carrier.cpp"
 @pytest.mark.parametrize("declared", [bridge.Step, bridge.State], ids=lambda each: each.__name__)
 def test_carrier(declared):
     sizes = f"kBuffers == {device.BUFFERS}", f"kConstants == {device.CONSTANTS}"
-    sizes += (f"kMostArguments == {layout.MOST_ARGUMENTS}",)
+    sizes += (f"kMostArguments == {dispatch.MOST_ARGUMENTS}",)
     assert not compiler_errors([CARRIER], [*layout_checks(declared.__name__, declared), *sizes])
 
 
-@pytest.mark.parametrize("declared", [layout.Torch, layout.Kernel, layout.Guard], ids=lambda each: each.__name__)
+@pytest.mark.parametrize("declared", [layout.Torch, dispatch.Kernel, dispatch.Guard], ids=lambda each: each.__name__)
 def test_guard(declared):
     assert not compiler_errors([ROOT / "csrc/directml/guard.cpp"], layout_checks(declared.__name__, declared))
 
 
-@pytest.mark.parametrize(("file", "declared"), [("autocast", layout.Autocast), ("repeat", layout.Repeater)])
+@pytest.mark.parametrize(("file", "declared"), [("autocast", dispatch.Autocast), ("repeat", dispatch.Repeater)])
 def test_other_native_kernels(file, declared):
     assert not compiler_errors([ROOT / f"csrc/directml/{file}.cpp"], layout_checks(declared.__name__, declared))
 
@@ -156,7 +157,7 @@ def test_the_shaders_constants():
     for dtype, number in adapter.SHADER_DTYPES.items():
         assert f"{str(dtype)[6:].upper()} = {number}" in common
     for name, numbers in ("elementwise", elementwise.Operation), ("reduce", reduce.Reduction):
-        source = (ROOT / f"csrc/shaders/{name}.hlsl").read_text()
+        source = (ROOT / f"csrc/shaders/aten/{name}.hlsl").read_text()
         assert all(re.search(rf"\b{each.name} = {each.value}\b", source) for each in numbers)
     assert f"numthreads({adapter._GROUP_SIZE}, 1, 1)" in common
     assert f"({adapter._GROUPS_PER_ROW} * {adapter._GROUP_SIZE})" in common

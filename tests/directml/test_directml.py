@@ -15,10 +15,10 @@ import torch
 from support import DIFFERENTIABLE, assert_equal, detector_inputs, for_each, run_python
 
 import torch_dml_ops as dml
-from torch_dml_ops._directml import adapter, com, layout, route
-from torch_dml_ops._directml.com import DirectMLError
-from torch_dml_ops._directml.device import Device
-from torch_dml_ops._directml.probes import PROBES
+from torch_dml_ops._directml.runtime import adapter, com, layout, route
+from torch_dml_ops._directml.runtime.com import DirectMLError
+from torch_dml_ops._directml.runtime.device import Device
+from torch_dml_ops._directml.runtime.probes import PROBES
 
 CALLS = {
     "roi_pool": lambda x, rois: dml.roi_pool(x, rois, 3, 0.5),

@@ -10,11 +10,12 @@ from support import ROOT, SAMPLES
 
 import torch_dml_ops as dml
 from torch_dml_ops.__main__ import _results
-from torch_dml_ops._directml import bridge, descriptors, indexed, max_pool, reduce, route, scatter_add, shader  # noqa: F401 (probes)
-from torch_dml_ops._directml.adapter import Adapter
-from torch_dml_ops._directml.com import DirectMLError
-from torch_dml_ops._directml.device import BUFFERS, Device
-from torch_dml_ops._directml.probes import PROBES
+from torch_dml_ops._directml.aten import indexed, max_pool, reduce, scatter_add  # noqa: F401 (probes)
+from torch_dml_ops._directml.runtime import bridge, descriptors, route, shader
+from torch_dml_ops._directml.runtime.adapter import Adapter
+from torch_dml_ops._directml.runtime.com import DirectMLError
+from torch_dml_ops._directml.runtime.device import BUFFERS, Device
+from torch_dml_ops._directml.runtime.probes import PROBES
 
 SAMPLERS = "deformable_attention", "deform_conv2d", "grid_sample"
 NEEDED_BY = {
@@ -81,7 +82,7 @@ def spoil_shader(monkeypatch, program, fault):
 
 
 def test_every_program_has_a_probe_and_passes_it(directml, new_adapter, expected, no_warnings):
-    shaders = {path.stem for path in (ROOT / "csrc/shaders").glob("*.hlsl")}
+    shaders = {path.stem for path in (ROOT / "csrc/shaders").rglob("*.hlsl")}
     declared = {each.name for each in vars(descriptors).values() if hasattr(each, "operator_type")}
     assert set(PROBES) == shaders | declared
     torch.testing.assert_close(run_everything(directml), expected, rtol=1e-5, atol=1e-4)

@@ -16,7 +16,7 @@ def test_neither_has_changed_since_they_were_compiled():
     assert script.digests() == manifest["sha256"]
 
 
-@pytest.mark.parametrize("source", sorted(script.SOURCES.glob("*.hlsl")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("source", sorted(script.SOURCES.rglob("*.hlsl")), ids=lambda path: path.stem)
 def test_compiling_again_gives_the_same_bytes(counters, source):
     compiled = script.compile_shader(source)
     if script.compiler_version() != manifest["compiler"]:
@@ -44,8 +44,10 @@ def test_buffer_operands_are_as_direct3d_specifies(counters, path):
 
 
 def test_the_correction_changes_nothing_else(counters, tmp_path):
-    (tmp_path / "raw.cso").write_bytes(script.run_compiler("-e", "main", "roi_pool.hlsl"))
-    (tmp_path / "corrected.cso").write_bytes(script.compile_shader(script.SOURCES / "roi_pool.hlsl"))
+    (tmp_path / "raw.cso").write_bytes(
+        script.run_compiler("-e", "main", "roi_pool.hlsl", cwd=script.SOURCES / "operators")
+    )
+    (tmp_path / "corrected.cso").write_bytes(script.compile_shader(script.SOURCES / "operators/roi_pool.hlsl"))
     load = r"(ld_structured \S+, \S+\.\w)\w*"
     expected = re.sub(load, r"\1", disassemble(tmp_path / "raw.cso"))
     assert disassemble(tmp_path / "corrected.cso") == expected

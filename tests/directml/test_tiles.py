@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import ROOT, assert_equal, run_python
 
-from torch_dml_ops._directml import route
+from torch_dml_ops._directml.runtime import route
 from torch_dml_ops._samples import samples
 
 GUARD = 0x5A5A5A5A

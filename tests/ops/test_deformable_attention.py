@@ -101,7 +101,7 @@ def test_the_cpus_results_are_the_same_on_any_number_of_threads():
 
 
 def test_the_ordered_backward(directml, deterministic, monkeypatch):
-    monkeypatch.setattr("torch_dml_ops._directml.sampling._ADDS_PER_DISPATCH", 500)
+    monkeypatch.setattr("torch_dml_ops._directml.operators.sampling._ADDS_PER_DISPATCH", 500)
     tensors = inputs(sizes=(2, 100, 2, 3))
     check(tensors, SHAPES, [1, 3], directml)
     value, *others = (each.to(directml) for each in tensors)

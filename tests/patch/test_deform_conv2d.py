@@ -82,7 +82,7 @@ def test_slabs_and_tiles_on_the_cpu(monkeypatch, slab_bytes, groups, layout):
 def test_tiles_on_directml(request, directml, monkeypatch, ordered):
     if ordered:
         request.getfixturevalue("deterministic")
-    monkeypatch.setattr(sys.modules["torch_dml_ops._directml.deform_conv2d"], "_TILE_BYTES", 5000)
+    monkeypatch.setattr(sys.modules["torch_dml_ops._directml.operators.deform_conv2d"], "_TILE_BYTES", 5000)
     check(inputs(), directml)
 
 

@@ -63,7 +63,7 @@ def test_coordinates_that_are_not_finite(directml, mode, padding):
 
 
 def test_the_ordered_backward(directml, deterministic, monkeypatch):
-    monkeypatch.setattr("torch_dml_ops._directml.sampling._ADDS_PER_DISPATCH", 100)
+    monkeypatch.setattr("torch_dml_ops._directml.operators.sampling._ADDS_PER_DISPATCH", 100)
     check(sampler("bicubic", "reflection"), torch.randn(2, 3, 4, 5), torch.randn(2, 5, 6, 2), directml)
 
 

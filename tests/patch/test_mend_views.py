@@ -21,8 +21,8 @@ from hypothesis import strategies as st
 from support import assert_equal, laid_out, run_python, seeds
 
 import torch_dml_ops as dml
-from torch_dml_ops._directml import layout
-from torch_dml_ops._directml.adapter import Adapter
+from torch_dml_ops._directml.runtime import layout, memory
+from torch_dml_ops._directml.runtime.adapter import Adapter
 
 BIG = 2**40 + 3
 
@@ -264,7 +264,7 @@ def test_a_chain_of_views_costs_no_memory_and_no_work(patched, counters):
         x = whole
         for _ in range(2000):
             x = x[1:]
-        assert (x.storage_offset(), layout.allocation(x)) == (2000, layout.allocation(whole))
+        assert (x.storage_offset(), memory.allocation(x)) == (2000, memory.allocation(whole))
 
     whole = torch.zeros(50_000).to(patched)
     assert counters(chain) == {"dispatches": 0, "uploaded": 0, "read_back": 0}

@@ -8,7 +8,7 @@ import pytest
 import torch
 from support import ROOT, run_python
 
-from torch_dml_ops._directml.fallback import FORCE_VARIABLE
+from torch_dml_ops._directml.runtime.fallback import FORCE_VARIABLE
 
 SHARE = int(os.environ.get("EXAMPLES", 150)) // 50  # cases of each function, in float32 and in one other dtype
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from support import ROOT, python_entered, run_python
 
-from torch_dml_ops._directml import fallback, layout
+from torch_dml_ops._directml.runtime import fallback, layout
 from torch_dml_ops._patch.call import outs
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:torch_dml_ops.*through the CPU")
@@ -219,7 +219,7 @@ def test_the_variable_forces_operators_through_the_cpu(directml, names, trips):
         env=os.environ | {fallback.FORCE_VARIABLE: names},
         code="""
         import torch, torch_directml, torch_dml_ops
-        from torch_dml_ops._directml import fallback
+        from torch_dml_ops._directml.runtime import fallback
         torch_dml_ops.patch()
         def work(x):
             x[1:, 1] = x[0, 1:]

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._directml import fallback
+from .._directml.runtime import fallback
 
 _KEYS = (
     "PrivateUse1",

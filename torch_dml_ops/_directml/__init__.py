@@ -1,13 +1,13 @@
 """The backend for torch-directml's tensors. docs/directml.md explains how it dispatches."""
 
-from .bridge import owns
-from .deform_conv2d import deform_conv2d, deform_conv2d_backward
-from .deformable_attention import deformable_attention, deformable_attention_backward
-from .nms import nms
-from .resample import resample
-from .roi_align import roi_align, roi_align_backward
-from .roi_pool import roi_pool, roi_pool_backward, roi_pool_gather
-from .value_scale_2d import value_scale_2d
+from .operators.deform_conv2d import deform_conv2d, deform_conv2d_backward
+from .operators.deformable_attention import deformable_attention, deformable_attention_backward
+from .operators.nms import nms
+from .operators.resample import resample
+from .operators.roi_align import roi_align, roi_align_backward
+from .operators.roi_pool import roi_pool, roi_pool_backward, roi_pool_gather
+from .operators.value_scale_2d import value_scale_2d
+from .runtime.bridge import owns
 
 __all__ = [
     "deform_conv2d",

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch._C import DispatchKey, DispatchKeySet
 
-from .._directml.layout import why_untested
+from .._directml.runtime.layout import why_untested
 from .._registry import overload, register
 from . import libraries, torchvision
 

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch.amp import GradScaler
 
-from .._directml import layout
-from .._directml.bridge import owns
+from .._directml.runtime import dispatch
+from .._directml.runtime.bridge import owns
 from .._registry import overload
 from .rules import table
 from .storage import DEVICE_TYPE
@@ -61,13 +61,13 @@ def _install_kernel(name: str, policy: Policy) -> None:
     op = overload(name)
     arguments = [each.name for each in op._schema.arguments]
     if any("Tensor" in str(each.type) for each in op._schema.arguments):
-        fields = layout.Autocast(
+        fields = dispatch.Autocast(
             policy=policy,
             arguments=len(arguments),
             results=len(op._schema.returns),
             dtype=arguments.index("dtype") if "dtype" in arguments else -1,
         )
-        layout.put_kernel(name, _KEY, layout.native_kernel(fields))
+        dispatch.put_kernel(name, _KEY, dispatch.native_kernel(fields))
 
 
 def _may_fuse_attention() -> bool:

@@ -11,9 +11,9 @@ import torch
 from torch._C import DisableTorchFunction, DispatchKey
 from torch._ops import OpOverload
 
-from .._directml import fallback, layout
-from .._directml.fallback import FORCE_VARIABLE, Unsupported
-from .._directml.repeat import repeating
+from .._directml.runtime import dispatch, fallback, memory
+from .._directml.runtime.fallback import FORCE_VARIABLE, Unsupported
+from .._directml.runtime.repeat import repeating
 from .._registry import overload, register
 from . import printing
 from .call import Call, written
@@ -49,7 +49,7 @@ def _start(device: torch.device) -> None:
         if not _has_started and not _is_starting:
             try:
                 _is_starting = True
-                layout.start_true_views(device)
+                memory.start_true_views(device)
                 # Autograd's thread frees gradients after handing them over, and aborts if Python is ending by then.
                 atexit.register(time.sleep, 0.05)
                 _has_started = True
@@ -113,24 +113,24 @@ def _outside(rule: Rule, op: OpOverload) -> Kernel:
 
 @cache
 def _stock_kernel(name: str) -> Any:
-    return layout.kernel_in_force(layout.entry_of(name), DIRECTML)
+    return dispatch.kernel_in_force(dispatch.entry_of(name), DIRECTML)
 
 
 def _registered(name: str, key: DispatchKey, kernel: Kernel) -> Any:
     register(name, key, kernel)
-    return layout.kernel_in_force(layout.entry_of(name), key)
+    return dispatch.kernel_in_force(dispatch.entry_of(name), key)
 
 
 def install_rule(rule: Rule, op: OpOverload) -> None:
     name, arguments = op.name(), [each.name for each in op._schema.arguments]
-    entry, stock = layout.entry_of(name), _stock_kernel(name)
+    entry, stock = dispatch.entry_of(name), _stock_kernel(name)
     kernel = outside = repeating(op, _registered(name, DIRECTML, _outside(rule, op)))
     if rule.view:
-        kernel = layout.guard(rule.view, outside=outside, arguments=len(arguments))
+        kernel = dispatch.guard(rule.view, outside=outside, arguments=len(arguments))
     elif rule.borrowed and op not in forced:
-        kernel = layout.kernel_in_force(entry, rule.borrowed)
+        kernel = dispatch.kernel_in_force(entry, rule.borrowed)
     elif rule.stock:
-        kernel = layout.guard(
+        kernel = dispatch.guard(
             stock=stock,
             judge=_registered(name, _SPARE, _judge(rule, op)),
             outside=outside,
@@ -140,15 +140,15 @@ def install_rule(rule: Rule, op: OpOverload) -> None:
             allocates=op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default),
             training=arguments.index("training") if "training" in arguments else -1,
         )
-    layout.overwrite_kernel(entry, DIRECTML, kernel)
+    dispatch.overwrite_kernel(entry, DIRECTML, kernel)
     # torch-directml also registers nms above autograd, and takes the derivatives of reshape and diag away.
     if any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _ABOVE_AUTOGRAD):
         register(name, DispatchKey.AutogradPrivateUse1, _outside(rule, op))
-        layout.overwrite_kernel(entry, DispatchKey.AutogradPrivateUse1, kernel)
+        dispatch.overwrite_kernel(entry, DispatchKey.AutogradPrivateUse1, kernel)
 
 
 def _entries() -> dict[int, str]:
-    return {layout.entry_of(name): name for name in torch._C._dispatch_get_all_op_names() if _has_schema(name)}
+    return {dispatch.entry_of(name): name for name in torch._C._dispatch_get_all_op_names() if _has_schema(name)}
 
 
 def _has_schema(name: str) -> bool:
@@ -165,17 +165,17 @@ def _kernel_without_a_rule(entry: int) -> Any:
     return _registered(_names[entry], _SPARE, _outside(_NO_KERNEL, overload(_names[entry])))
 
 
-_find_kernel = layout.KernelFinder(lambda entry: ctypes.addressof(_kernel_without_a_rule(entry)))
+_find_kernel = dispatch.KernelFinder(lambda entry: ctypes.addressof(_kernel_without_a_rule(entry)))
 
 
 def _install_fallback() -> None:
     """For the operators that have no kernel on DirectML, also those that are defined later."""
     lacking = "aten::_ctc_loss"
-    kernel = layout.guard(stock=_stock_kernel(lacking), find_kernel=_find_kernel)
-    layout.overwrite_kernel(layout.entry_of(lacking), DIRECTML, kernel)
+    kernel = dispatch.guard(stock=_stock_kernel(lacking), find_kernel=_find_kernel)
+    dispatch.overwrite_kernel(dispatch.entry_of(lacking), DIRECTML, kernel)
     _names.update(_entries())
     for entry in _names:
-        layout.refresh(entry, DIRECTML)
+        dispatch.refresh(entry, DIRECTML)
 
 
 def _named_by_the_user() -> set[OpOverload]:
@@ -197,6 +197,6 @@ def install() -> None:
             install_rule(rule, op)
         _install_fallback()
         with DisableTorchFunction():
-            if earlier := layout.live_tensors():
+            if earlier := memory.live_tensors():
                 _start(earlier[0].device)
     printing.format_on_the_cpu()

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from .._directml import layout
-from .._directml.route import MOST_BYTES
+from .._directml.runtime import layout, memory
+from .._directml.runtime.route import MOST_BYTES
 from .call import Call, outs, written
 from .tensors import lie_alike
 
@@ -99,15 +99,15 @@ class Envelope:
             return "a tensor has 2^31 elements"
         if name not in self.strided and not tensor.is_contiguous():
             return "a tensor is not contiguous"
-        if not tensor.is_cpu and tensor.storage_offset() * tensor.itemsize % layout.ALIGNMENT:
+        if not tensor.is_cpu and tensor.storage_offset() * tensor.itemsize % memory.ALIGNMENT:
             return "a view is not aligned"
-        if name in written(call.op) and not tensor.is_cpu and (layout.is_partial(tensor) or _has_gaps(tensor)):
+        if name in written(call.op) and not tensor.is_cpu and (memory.is_partial(tensor) or _has_gaps(tensor)):
             return "it would write to a part of a tensor"
         return None
 
     def _overlaps(self, call: Call, tensors: list[tuple[str, Tensor]]) -> bool:
         return any(
-            layout.allocation(target) == layout.allocation(each) and not (self.in_place and lie_alike(target, each))
+            memory.allocation(target) == memory.allocation(each) and not (self.in_place and lie_alike(target, each))
             for target_name, target in tensors
             if target_name in written(call.op) and not target.is_cpu
             for name, each in tensors

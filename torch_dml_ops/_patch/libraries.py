@@ -18,7 +18,7 @@ import wrapt
 from torch import Tensor
 
 from .._directml import owns
-from .._directml.probes import noise
+from .._directml.runtime.probes import noise
 from .._ops.deformable_attention import deformable_attention
 
 # A form has the parameters of a library's function. It returns deformable_attention's arguments for them, or None for

@@ -4,7 +4,7 @@ from functools import cache
 
 from torch import Tensor, _tensor_str
 
-from .._directml.bridge import owns
+from .._directml.runtime.bridge import owns
 
 
 @cache

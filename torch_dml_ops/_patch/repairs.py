@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._directml import layout
-from .._directml.fallback import Unsupported
+from .._directml.runtime import memory
+from .._directml.runtime.fallback import Unsupported
 from .call import Call, outs
 from .envelope import Envelope
 from .tensors import broadcast, check_writable, copy_of, lines, require, required
@@ -33,7 +33,7 @@ def promote(call: Call) -> Call:
 
 def contiguous(call: Call) -> Call:
     """Copies strided and misaligned inputs."""
-    return _each(call, lambda x: copy_of(x) if x.storage_offset() * x.itemsize % layout.ALIGNMENT else x.contiguous())
+    return _each(call, lambda x: copy_of(x) if x.storage_offset() * x.itemsize % memory.ALIGNMENT else x.contiguous())
 
 
 def in_float32(call: Call) -> Call:

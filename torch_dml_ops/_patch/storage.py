@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch._C import DisableTorchFunction, StorageBase, TensorBase
 
-from .._directml import layout
-from .._directml.bridge import owns
+from .._directml.runtime import memory
+from .._directml.runtime.bridge import owns
 from .tensors import extent
 
 DEVICE_TYPE = "privateuseone"
@@ -32,7 +32,7 @@ class Storage(UntypedStorage):
 
     def data_ptr(self) -> int:
         """A number that tells allocations apart. It is no address."""
-        return layout.allocation(self.words) << _OFFSET_BITS if self.nbytes() else 0
+        return memory.allocation(self.words) << _OFFSET_BITS if self.nbytes() else 0
 
     def new(self) -> Any:
         return Storage(device=self.device)
@@ -86,22 +86,22 @@ _storages: WeakValueDictionary[tuple[int, int], Storage] = WeakValueDictionary()
 
 def _storage(tensor: Tensor, size: int) -> Storage:
     """Of the tensor's allocation."""
-    key = layout.allocation(tensor), size
+    key = memory.allocation(tensor), size
     # resize_ can move a storage, and leave its address to another allocation.
-    if (storage := _storages.get(key)) and layout.allocation(storage.words) == key[0]:
+    if (storage := _storages.get(key)) and memory.allocation(storage.words) == key[0]:
         return storage
     storage = _storages[key] = StorageBase.__new__(Storage, size, device="meta")  # type: ignore[call-arg]
     with torch._C._InferenceMode(False), torch._C._DisableTorchDispatch(), torch._C._DisableFuncTorch():
         line = torch.empty(0, dtype=torch.int32, device=tensor.device)
-        layout.move_into(line, tensor)
-        storage.words = line.as_strided([layout.capacity(tensor) // _WORD], [1], 0)
+        memory.move_into(line, tensor)
+        storage.words = line.as_strided([memory.capacity(tensor) // _WORD], [1], 0)
     return storage
 
 
 def _size_asked_for(tensor: Tensor) -> int:
     """Of its allocation, which was rounded up. safetensors refuses a tensor that is smaller than its storage."""
-    whole, capacity = tensor if tensor._base is None else tensor._base, layout.capacity(tensor)
-    end = max(extent(tensor)[1], extent(whole)[1] if layout.allocation(whole) == layout.allocation(tensor) else 0)
+    whole, capacity = tensor if tensor._base is None else tensor._base, memory.capacity(tensor)
+    end = max(extent(tensor)[1], extent(whole)[1] if memory.allocation(whole) == memory.allocation(tensor) else 0)
     return end if 0 <= capacity - end < _WORD else capacity
 
 
@@ -127,7 +127,7 @@ def data_ptr(self: Tensor) -> int:
     except RuntimeError:
         if not is_opaque(self):
             raise
-    return (layout.allocation(self) << _OFFSET_BITS) + extent(self)[0] if self.numel() else 0
+    return (memory.allocation(self) << _OFFSET_BITS) + extent(self)[0] if self.numel() else 0
 
 
 def _new(cls: Any, *args: Any, **options: Any) -> UntypedStorage:
@@ -153,7 +153,7 @@ def set_(input: Tensor, source: UntypedStorage, offset: int = 0, size: Any = Non
         raise RuntimeError(f"set_: a tensor on {input.device} cannot take a storage on {source.device}")
     size = [source.nbytes() // input.itemsize] if size is None else size
     line = input.as_strided([0], [1], 0)
-    layout.move_into(line, source.words)
+    memory.move_into(line, source.words)
     input.data = line.as_strided(size, stride or torch.empty(size, device="meta").stride(), offset)
     return input
 

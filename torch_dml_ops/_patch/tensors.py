@@ -8,8 +8,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from .._directml import layout
-from .._directml.fallback import Unsupported
+from .._directml.runtime import memory
+from .._directml.runtime.fallback import Unsupported
 
 Value = TypeVar("Value")
 _NO_ROUTE = "these arguments have no route on the GPU"
@@ -83,7 +83,7 @@ def extent(tensor: Tensor) -> tuple[int, int]:
 
 def apart_from(target: Tensor, source: Tensor) -> Tensor:
     """The source, or a copy of it if writing the target could change it."""
-    if source.is_cpu or not source.numel() or layout.allocation(source) != layout.allocation(target):
+    if source.is_cpu or not source.numel() or memory.allocation(source) != memory.allocation(target):
         return source
     (start, end), (other_start, other_end) = extent(target), extent(source)
     return source.clone() if start < other_end and other_start < end else source
@@ -91,7 +91,7 @@ def apart_from(target: Tensor, source: Tensor) -> Tensor:
 
 def readable_while_writing(target: Tensor, source: Tensor) -> Tensor:
     """For elementwise operators, which may write each element just where they read it."""
-    if source is target or layout.allocation(source) != layout.allocation(target) or lie_alike(target, source):
+    if source is target or memory.allocation(source) != memory.allocation(target) or lie_alike(target, source):
         return source
     apart = apart_from(target, source)
     if apart is not source and all(end - start == x.nbytes for x in (target, source) for start, end in [extent(x)]):

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch._ops import OpOverload
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from .._directml import fallback
-from .._directml.fallback import Unsupported
+from .._directml.runtime import fallback
+from .._directml.runtime.fallback import Unsupported
 from .call import Call, outs, written
 
 aten = torch.ops.aten

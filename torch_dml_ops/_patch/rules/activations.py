@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._directml.elementwise import Operation
+from ..._directml.aten.elementwise import Operation
 from ..call import Call
 from ..envelope import FLOAT32, Envelope
 from ..repairs import contiguous, flatten, in_float32, merge_axes

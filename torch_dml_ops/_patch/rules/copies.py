@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._directml import fallback, layout
-from ..._directml.elementwise import Operation, compute, flipped
-from ..._directml.fallback import Unsupported
-from ..._directml.strided import TYPES
+from ..._directml.aten.elementwise import Operation, compute, flipped
+from ..._directml.aten.strided import TYPES
+from ..._directml.runtime import fallback, memory
+from ..._directml.runtime.fallback import Unsupported
 from ..call import Call
 from ..envelope import FLOATS, MOST_AXES, Envelope
 from ..rule import CPUS, GENERIC, Rule, decomposed
@@ -39,7 +39,7 @@ def _is_plain_copy(call: Call) -> bool:
         return (
             call.self.is_contiguous()
             and call.src.is_contiguous()
-            and (call.src.is_cpu or not layout.is_partial(call.src))
+            and (call.src.is_cpu or not memory.is_partial(call.src))
         )
     return call.self.dtype in FLOATS and call.self.dim() <= 5
 
@@ -53,10 +53,10 @@ def _copy_by_the_cpu(target: Tensor, source: Tensor, reason: Unsupported) -> Non
             for whole, x in zip(wholes, (target, source), strict=True)
         ]
         views[0].copy_(views[1])
-        return memory.copy_(wholes[0])
+        return targets_bytes.copy_(wholes[0])
 
-    memory = retyped(target, torch.uint8)
-    fallback.through_cpu("copy_", reason, target.device, run, memory, retyped(source, torch.uint8))
+    targets_bytes = retyped(target, torch.uint8)
+    fallback.through_cpu("copy_", reason, target.device, run, targets_bytes, retyped(source, torch.uint8))
 
 
 def _copy_on_device(target: Tensor, source: Tensor) -> None:
@@ -73,7 +73,7 @@ def _copy_on_device(target: Tensor, source: Tensor) -> None:
 
 def _is_whole(tensor: Tensor) -> bool:
     """Whether it can move to or from the host as it is."""
-    return tensor.is_contiguous() and not layout.is_partial(tensor) and tensor.dim() <= MOST_AXES
+    return tensor.is_contiguous() and not memory.is_partial(tensor) and tensor.dim() <= MOST_AXES
 
 
 def _downloaded(source: Tensor) -> Tensor:

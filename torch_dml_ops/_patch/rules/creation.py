@@ -6,9 +6,9 @@ import torch
 import torch_directml
 from torch import Tensor
 
-from ..._directml.elementwise import Operation, compute
-from ..._directml.route import MOST_BYTES
-from ..._directml.strided import TYPES
+from ..._directml.aten.elementwise import Operation, compute
+from ..._directml.aten.strided import TYPES
+from ..._directml.runtime.route import MOST_BYTES
 from ..call import Call
 from ..envelope import MOST_AXES, Envelope
 from ..rule import GENERIC, Rule

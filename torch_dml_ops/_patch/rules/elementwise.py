@@ -8,8 +8,8 @@ from typing import Any, TypeGuard
 import torch
 from torch import Tensor
 
-from ..._directml.elementwise import Operand, Operation, compute
-from ..._directml.layout import allocation
+from ..._directml.aten.elementwise import Operand, Operation, compute
+from ..._directml.runtime.memory import allocation
 from ..call import Call
 from ..envelope import FLOAT32, Envelope
 from ..repairs import contiguous, flatten, promote

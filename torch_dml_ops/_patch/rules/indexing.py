@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._directml.elementwise import Operation
-from ..._directml.indexed import Places, gather, is_within, scatter
-from ..._directml.scatter_add import scatter_add
+from ..._directml.aten.elementwise import Operation
+from ..._directml.aten.indexed import Places, gather, is_within, scatter
+from ..._directml.aten.scatter_add import scatter_add
 from ..rule import GENERIC, Rule
 from ..tensors import apart_from, axis_of, broadcast, check_writable, copy_of, prepared, require
 from .elementwise import apply

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._directml.indexed import is_within
+from ..._directml.aten.indexed import is_within
 from ..rule import GENERIC, Rule, decomposed
 from ..tensors import require
 from .indexing import gather_at

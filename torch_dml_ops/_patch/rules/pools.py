@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._directml.max_pool import Window, max_pool, max_pool_backward
+from ..._directml.aten.max_pool import Window, max_pool, max_pool_backward
 from ..call import Call
 from ..envelope import Envelope
 from ..repairs import contiguous, in_float32

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._directml.reduce import Reduction, reduce
+from ..._directml.aten.reduce import Reduction, reduce
 from ..call import Call
 from ..envelope import Envelope
 from ..repairs import contiguous, in_float32, merge_axes

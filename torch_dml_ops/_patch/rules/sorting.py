@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from ..._directml.elementwise import Operation, compute
-from ..._directml.indexed import Places, scatter
+from ..._directml.aten.elementwise import Operation, compute
+from ..._directml.aten.indexed import Places, scatter
 from ..call import Call
 from ..envelope import Envelope
 from ..repairs import contiguous, merge_axes

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch._ops import OpOverload
 
-from ..._directml import layout
+from ..._directml.runtime import memory
 from .. import storage
 from ..rule import CPUS, GENERIC, Rule
 from ..tensors import extent
@@ -19,20 +19,20 @@ aten = torch.ops.aten
 
 def _on_meta(input: Tensor) -> Tensor:
     """A stand-in with the same geometry, on which torch's own kernels work out a view or raise."""
-    whole = torch.empty(layout.capacity(input) // input.itemsize, dtype=input.dtype, device="meta")
+    whole = torch.empty(memory.capacity(input) // input.itemsize, dtype=input.dtype, device="meta")
     return whole.as_strided(input.shape, input.stride(), input.storage_offset())
 
 
 def _retry_or_raise(op: OpOverload, input: Tensor, *args: Any) -> Tensor:
     """A native view comes here with bad arguments, or if it was asked for before true views had started."""
     view = op.redispatch(torch._C.DispatchKeySet(CPUS), _on_meta(input), *args)
-    if extent(view)[1] <= layout.capacity(input):
+    if extent(view)[1] <= memory.capacity(input):
         if op is aten.as_strided.default and args[2:]:  # until then, the input said that its own offset was 0
             args = *args[:2], args[2] + input.storage_offset()
         return op(input, *args)
     raise RuntimeError(
         f"sizes {list(view.shape)}, strides {list(view.stride())} and storage offset {view.storage_offset()} are "
-        f"out of bounds for storage of size {layout.capacity(input)}"
+        f"out of bounds for storage of size {memory.capacity(input)}"
     )
 
 
@@ -40,8 +40,8 @@ def retyped(input: Tensor, dtype: torch.dtype) -> Tensor:
     """All of the input's allocation, as a line of this dtype."""
     with torch._C._InferenceMode(input.is_inference()):
         line = torch.empty_strided([0], [1], dtype=dtype, device=input.device)
-    layout.move_into(line, input)
-    return line.as_strided([layout.capacity(input) // dtype.itemsize], [1], 0)
+    memory.move_into(line, input)
+    return line.as_strided([memory.capacity(input) // dtype.itemsize], [1], 0)
 
 
 def _view_as_dtype(input: Tensor, dtype: torch.dtype) -> Tensor:
@@ -63,7 +63,7 @@ def _resize_(input: Tensor, size: list[int], *, memory_format: torch.memory_form
     if list(input.shape) == size and memory_format is None:
         return input
     strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
-    start, room = input.storage_offset(), layout.capacity(input) // input.itemsize
+    start, room = input.storage_offset(), memory.capacity(input) // input.itemsize
     if math.prod(size) and start + math.prod(size) > room:
         _grow(input, int(start) + math.prod(size))
     return _as_strided_(input, size, strides)
@@ -71,14 +71,14 @@ def _resize_(input: Tensor, size: list[int], *, memory_format: torch.memory_form
 
 def _grow(input: Tensor, count: int) -> None:
     """Moves it, and all its views, into a larger allocation."""
-    others = layout.live_tensors() if layout.is_shared(input) else []
-    sharers = [input, *(each for each in others if layout.allocation(each) == layout.allocation(input))]
+    others = memory.live_tensors() if memory.is_shared(input) else []
+    sharers = [input, *(each for each in others if memory.allocation(each) == memory.allocation(input))]
     with torch._C._InferenceMode(input.is_inference()):
         grown = torch.empty_strided([count], [1], dtype=input.dtype, device=input.device)
         if (whole := retyped(input, input.dtype)).numel():
             grown[: len(whole)].copy_(whole)  # which also keeps the old memory for as long as the GPU needs it
     for each in sharers:
-        layout.move_into(each, grown, int(each.storage_offset()) * each.itemsize)
+        memory.move_into(each, grown, int(each.storage_offset()) * each.itemsize)
 
 
 def _resize_as_(input: Tensor, other: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
@@ -97,7 +97,7 @@ def _set_(input: Tensor, source: Tensor | None = None) -> Tensor:
 
 
 def _is_set_to(a: Tensor, b: Tensor) -> bool:
-    geometries = {(x.is_cpu or layout.allocation(x), x.storage_offset(), x.shape, x.stride()) for x in (a, b)}
+    geometries = {(x.is_cpu or memory.allocation(x), x.storage_offset(), x.shape, x.stride()) for x in (a, b)}
     return len(geometries) == 1
 
 

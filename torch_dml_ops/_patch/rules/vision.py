@@ -4,7 +4,7 @@ import sys
 
 import torch
 
-from ..._directml.grid_sample import grid_sampler_2d, grid_sampler_2d_backward
+from ..._directml.operators.grid_sample import grid_sampler_2d, grid_sampler_2d_backward
 from ..._registry import overload
 from ..rule import Rule
 from ..torchvision import KERNELS

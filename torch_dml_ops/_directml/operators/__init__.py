@@ -1,0 +1,1 @@
+"""This package's operators, and the samplers that it gives torch and torchvision."""
