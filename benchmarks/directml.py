@@ -8,6 +8,7 @@ from dataclasses import replace
 from functools import partial
 
 import host
+import kernels
 import torch
 import torch_directml
 from timing import bound, error_of, interleaved, reported, table
@@ -99,6 +100,8 @@ def sections(only: str) -> Iterator[str]:
     warnings.filterwarnings("ignore", ".*not currently supported on the DML backend")
     warnings.filterwarnings("error", "torch_dml_ops")  # the CPU route is not what is measured
     yield f"Adapter: {torch_directml.device_name(DEVICE.index).rstrip(chr(0))}."
+    if only in "Kernels":
+        yield f"## Our kernels beside a plain copy\n\n{table(kernels.HEADER, kernels.rows())}"
     if only in "Host time":
         yield f"## Host time of a cached call\n\n{table(['Call', 'µs', 'Over `x + x`'], host_times())}"
     if only in "Cost of patch()":

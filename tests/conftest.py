@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 import torch_dml_ops
 from torch_dml_ops import _backend, _portable
-from torch_dml_ops._directml.runtime import fallback, layout, route
+from torch_dml_ops._directml.runtime import adapter, fallback, layout, route, shader
 
 try:
     import torch_directml  # now: autograd serves only the devices that it knew at its first backward
@@ -128,6 +128,20 @@ def new_adapter(directml):
     forget()
     yield
     forget()
+
+
+@pytest.fixture
+def programs_run(new_adapter, monkeypatch):
+    """The variants of shaders that calls have used, leaving out what the probes use."""
+    programs, make_step = set(), adapter.Adapter.shader
+
+    def spy(self, name, threads, /, **fields):
+        if not self._probing:
+            programs.add(shader.program_of(name, {key: value for key, value in fields.items() if key.isupper()}))
+        return make_step(self, name, threads, **fields)
+
+    monkeypatch.setattr(adapter.Adapter, "shader", spy)
+    return programs
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import io
 import subprocess
 import sys
 import textwrap
+import zipfile
 from collections import namedtuple
 from pathlib import Path
 
@@ -27,6 +28,12 @@ DIFFERENTIABLE = [sample for sample in SAMPLES if sample.op is not ops.nms.defau
 
 def for_each(samples):
     return pytest.mark.parametrize("sample", samples, ids=lambda sample: sample.name)
+
+
+def programs_of(*shaders):
+    """The names of all their variants."""
+    folder = Path(dml.__file__).parent / "_directml/shaders"
+    return {each.name for name in shaders for each in zipfile.Path(folder / f"{name}.zip").iterdir()}
 
 
 def is_directml(device):

@@ -18,7 +18,7 @@ struct Call {
   int64_t inverse;
 };
 
-constexpr int64_t kJobElements = 16384, kStageElements = 256;
+constexpr int64_t kJobElements = 65536, kStageElements = 256;
 constexpr int64_t kLargerThanCache = 32 << 20;  // bytes
 
 // One pass is bound by memory, where the makers differ. AMD's cores gain by bypassing the cache, and lose by
@@ -32,6 +32,18 @@ const bool kIsAmd = [] {
   return false;
 #endif
 }();
+
+// Goes through four parts of a long run at once, which keeps more lines on their way than one stream does.
+template <class T> INLINE void for_four_streams(const T* output, int64_t count, auto body) {
+  constexpr int kStep = 4 * kWidth;
+  int64_t start = -uintptr_t(output) / sizeof(T) % kWidth, part = ((count - start) / (4 * kStep) - 1 | 1) * kStep;
+  for (int64_t i = start; i < start + part; i += kStep)  // an odd number of steps, so the parts use other cache sets
+    for (int stream = 0; stream < 4; ++stream) body.template operator()<kStep>(i + stream * part);
+  body.template operator()<kWidth>(0);
+  int64_t done = start + 4 * part;
+  for_vectors(output + done, count - done,
+              [=]<int N>(int64_t i) INLINE_LAMBDA { body.template operator()<N>(done + i); });
+}
 
 template <class In, class Out> int64_t scale_values(const Call& call) {
   using R = Real<In>;
@@ -62,9 +74,10 @@ template <class In, class Out> int64_t scale_values(const Call& call) {
     }
     store<N>(to, inverse ? (load<N>(from) - bias) / scale : load<N>(from) * scale + bias);
   };
-  call.threads.for_work(total / 4).each(ceil_div(total, kJobElements), [&](int64_t job, int64_t) {
+  int64_t job_size = total < 16 * kJobElements ? kJobElements / 4 : kJobElements;
+  call.threads.for_work(total / 4).each(ceil_div(total, job_size), [&](int64_t job, int64_t) {
     alignas(kLine) Out stage[kStageElements];
-    for (int64_t at = job * kJobElements, end = min(at + kJobElements, total), count; at < end; at += count) {
+    for (int64_t at = job * job_size, end = min(at + job_size, total), count; at < end; at += count) {
       count = min(run - at % run, end - at);
       if (streamed) count = min(count, kStageElements - at % kStageElements);
       const In* from = input + at;
@@ -77,9 +90,10 @@ template <class In, class Out> int64_t scale_values(const Call& call) {
       } else {
         int64_t channel = at / run % call.channels;
         R scale = call.scales[channel], bias = call.biases[channel];
-        for_vectors(to, count, [=]<int N>(int64_t i) INLINE_LAMBDA {
-          apply.template operator()<N>(from + i, to + i, scale, bias);
-        });
+        auto body = [=]<int N>(int64_t i)
+                        INLINE_LAMBDA { apply.template operator()<N>(from + i, to + i, scale, bias); };
+        if (kIsAmd && sizeof(In) > 2 && count >= 4096) for_four_streams(to, count, body);
+        else for_vectors(to, count, body);
       }
       if (streamed) stream_copy(output + at, stage, count * sizeof(Out));
     }

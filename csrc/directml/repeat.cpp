@@ -11,7 +11,7 @@ thread_local bool has_only_allocated;
 
 namespace {
 
-constexpr int kMostSteps = 3, kMostAxes = 8;
+constexpr int kMostSteps = 4, kMostAxes = 8;
 constexpr uint64_t kMostKeptBytes = 64 << 10;
 constexpr int8_t kKept = -1, kNew = kMostArguments;  // the other places are those of the arguments
 

@@ -1,18 +1,32 @@
-// Shader model 5.0 has only 32-bit loads and stores, so a thread produces one whole word of the
-// output. Buffers are bound as root descriptors, which the GPU does not bounds-check.
+// Shader model 5.0 has only 32-bit loads and stores. Buffers are bound as root descriptors, which the GPU does not
+// bounds-check. Names in capitals that no file defines are a variant's (see scripts/compile_shaders.py).
 RWStructuredBuffer<uint> input : register(u0), output : register(u1);
 
-static const uint FLOAT32 = 0, FLOAT16 = 1, UINT8 = 2;  // a word holds 1 << dtype elements
+// A word holds 1 << dtype elements.
+#define FLOAT32 0
+#define FLOAT16 1
+#define UINT8 2
 
-#define THREADS [numthreads(64, 1, 1)]
+#define LANES 64
+#define THREADS [numthreads(LANES, 1, 1)]
+#define EACH(i, count) [unroll] for (uint i = 0; i < count; ++i)
 
-uint thread_number(uint3 id) { return id.y * (32768 * 64) + id.x; }
+static const uint NONE = 0xffffffff;
+
+uint thread_number(uint3 id) { return id.y * (32768 * LANES) + id.x; }
+
+// Takes the fastest index off `rest`. An axis of one element costs no division.
+uint take(inout uint rest, uint size) {
+  uint all = rest;
+  [branch] if (size > 1) rest /= size;
+  return all - rest * size;
+}
 
 float read_input(uint i, uint dtype) {
   uint word = input[i >> dtype];
-  if (dtype == FLOAT32) return asfloat(word);
-  if (dtype == FLOAT16) return f16tof32((word >> (i & 1) * 16) & 0xffff);
-  return float((word >> (i & 3) * 8) & 0xff);
+  return dtype == FLOAT32   ? asfloat(word)
+         : dtype == FLOAT16 ? f16tof32((word >> (i & 1) * 16) & 0xffff)
+                            : float((word >> (i & 3) * 8) & 0xff);
 }
 
 // value >> bits, with ties to even.
@@ -21,16 +35,21 @@ uint shift_rounded(uint value, uint bits) { return (value + (1u << (bits - 1)) -
 // f32tof16 may truncate.
 uint nearest_half(float value) {
   uint sign = (asuint(value) >> 16) & 0x8000, size = asuint(value) & 0x7fffffff, exponent = size >> 23;
-  if (size > 0x7f800000) return 0x7e00;
-  if (exponent > 112) return sign | min(shift_rounded(size - (112u << 23), 13), 0x7c00u);
-  return sign | shift_rounded((size & 0x7fffff) | 0x800000, min(126 - exponent, 25u));
+  bool is_normal = exponent > 112;
+  uint digits = is_normal ? size - (112u << 23) : (size & 0x7fffff) | 0x800000;
+  uint half_size = shift_rounded(digits, is_normal ? 13 : min(126 - exponent, 25u));
+  return size > 0x7f800000 ? 0x7e00 : sign | min(half_size, 0x7c00u);
 }
 
-// The bits of element i, at their place in its word.
-uint encode(float value, uint i, uint dtype) {
-  if (dtype == FLOAT32) return asuint(value);
-  if (dtype == FLOAT16) return nearest_half(value) << (i & 1) * 16;
-  return uint(value + 0.5) << (i & 3) * 8;
+// An element's bits.
+uint encode(float value, uint dtype) {
+  return dtype == FLOAT32 ? asuint(value) : dtype == FLOAT16 ? nearest_half(value) : uint(clamp(value, 0, 255) + 0.5);
+}
+
+// Other threads may be writing the rest of the word.
+void write_word(uint at, uint bits, uint mask) {
+  [branch] if (mask == NONE) output[at] = bits;
+  else InterlockedXor(output[at], (output[at] & mask) ^ bits);
 }
 
 // There is no atomic float add.

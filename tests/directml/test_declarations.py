@@ -154,10 +154,8 @@ def test_against_microsofts_headers(counters, tmp_path):
 
 def test_the_shaders_constants():
     common = (ROOT / "csrc/shaders/common.hlsli").read_text()
-    for dtype, number in adapter.SHADER_DTYPES.items():
-        assert f"{str(dtype)[6:].upper()} = {number}" in common
     for name, numbers in ("elementwise", elementwise.Operation), ("reduce", reduce.Reduction):
         source = (ROOT / f"csrc/shaders/aten/{name}.hlsl").read_text()
         assert all(re.search(rf"\b{each.name} = {each.value}\b", source) for each in numbers)
-    assert f"numthreads({adapter._GROUP_SIZE}, 1, 1)" in common
-    assert f"({adapter._GROUPS_PER_ROW} * {adapter._GROUP_SIZE})" in common
+    assert f"#define LANES {adapter.LANES}\n" in common
+    assert f"({adapter._GROUPS_PER_ROW} * LANES)" in common

@@ -115,8 +115,8 @@ def test_nothing_leaves_the_gpu(inputs, counters, name, dtype):
     training = counters(lambda: torch.autograd.grad(CALLS[name](leaf, rois), leaf, grad))
     for cost in (forward, training):
         assert (cost["uploaded"], cost["read_back"]) == (0, 0)
-    if not name.startswith("roi_pool"):  # roi_align narrows its float32 result in a second pass
-        assert forward["dispatches"] == 1 + ((name, dtype) == ("roi_align", torch.float16))
+    if not name.startswith("roi_pool"):  # roi_align places its samples first, and a pass resamples two axes at most
+        assert forward["dispatches"] == {"roi_align": 2, "four axes": 3}.get(name, 1)
 
 
 @for_each(DIFFERENTIABLE)

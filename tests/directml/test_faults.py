@@ -1,12 +1,13 @@
 """A driver may get any one program wrong, or refuse it. The faults are injected on the way to the real DirectML."""
 
 import ctypes
+import re
 import warnings
 
 import pytest
 import torch
 import torchvision
-from support import ROOT, SAMPLES
+from support import ROOT, SAMPLES, programs_of
 
 import torch_dml_ops as dml
 from torch_dml_ops.__main__ import _results
@@ -19,7 +20,8 @@ from torch_dml_ops._directml.runtime.probes import PROBES
 
 SAMPLERS = "deformable_attention", "deform_conv2d", "grid_sample"
 NEEDED_BY = {
-    "clear": ["roi_pool_backward", "roi_pool_backward_ordered", "roi_align_backward", *SAMPLERS],
+    "clear": ["roi_pool_backward", "ROI_POOLING", *SAMPLERS],
+    "roi_align_plan": ["roi_align", "roi_align_backward"],
     "roi_pool": ["ROI_POOLING"],
     "roi_pool_plan": ["ROI_POOLING", "roi_pool"],
 }
@@ -70,13 +72,17 @@ def spoil_descriptor(monkeypatch, program, fault):
 def spoil_shader(monkeypatch, program, fault):
     pipeline, make_step = Device.pipeline, Adapter.shader
 
+    codes = [shader.load(each).code for each in programs_of(program)]
+
     def refused(self, code, buffers):
-        return pipeline(self, code[:64] if code is shader.load(program).code else code, buffers)
+        return pipeline(self, code[:64] if code in codes else code, buffers)
 
     def halved(self, name, threads, /, **fields):
-        """The shader is told of half the work."""
-        sizes = {key: fields[key] // 2 for key in ("count", "boxes", "threads", "last_add") if key in fields}
-        return make_step(self, name, threads, **fields | (sizes if name == program else {}))
+        """The shader is given half the work."""
+        if name != program:
+            return make_step(self, name, threads, **fields)
+        sizes = {key: fields[key] // 2 for key in ("count", "boxes", "threads", "last_add", "ratio") if key in fields}
+        return make_step(self, name, threads // 2, **fields | sizes)
 
     monkeypatch.setattr(*(Device, "pipeline", refused) if fault == "failed creation" else (Adapter, "shader", halved))
 
@@ -86,7 +92,8 @@ def test_every_program_has_a_probe_and_passes_it(directml, new_adapter, expected
     declared = {each.name for each in vars(descriptors).values() if hasattr(each, "operator_type")}
     assert set(PROBES) == shaders | declared
     torch.testing.assert_close(run_everything(directml), expected, rtol=1e-5, atol=1e-4)
-    assert route.adapter_or_reason(directml).faults == dict.fromkeys(PROBES, "")
+    faults = route.adapter_or_reason(directml).faults
+    assert {(program.split()[0], fault) for program, fault in faults.items()} == {(name, "") for name in PROBES}
 
 
 @pytest.mark.slow
@@ -98,12 +105,15 @@ def test_one_program_falls_back_alone(directml, new_adapter, monkeypatch, expect
         warnings.simplefilter("always")
         for _ in range(2):
             torch.testing.assert_close(run_everything(directml), expected, rtol=1e-5, atol=1e-4)
-    (message,) = [str(each.message) for each in caught]
-    assert f"{program} {'cannot be created' if fault == 'failed creation' else 'gave wrong values'}" in message
-    assert ("a shader stands in" if program.isupper() else "goes through the CPU") in message
+    messages = [str(each.message) for each in caught]
+    assert 0 < len(messages) == len(set(messages))
+    outcome = "cannot be created" if fault == "failed creation" else "gave wrong values"
+    for message in messages:  # one for each variant
+        assert re.search(rf"\b{program}( \w+=\w+)* {outcome}", message)
+        assert ("a shader stands in" if program.isupper() else "goes through the CPU") in message
 
     faults = route.adapter_or_reason(directml).faults
-    working = {name for name, each in faults.items() if not each}
+    working = {name.split()[0] for name, each in faults.items() if not each}
     # Another program stops only if its operator cannot do without this one.
     assert working >= {name for name in PROBES if name not in (program, *NEEDED_BY.get(program, ()))}
 
@@ -126,7 +136,7 @@ def test_a_probe_leaves_the_users_state_alone(directml, new_adapter):
 
 def test_the_carrier_has_room_for_many_steps(directml):
     adapter, tensors = route.adapter_or_reason(directml), [torch.ones(3).to(directml) for _ in range(100)]
-    adapter.run(*(adapter.shader("clear", 2, output=tensor, count=2) for tensor in tensors))
+    adapter.run(*(adapter.shader("clear", 64, output=tensor, count=2) for tensor in tensors))
     assert all(tensor.tolist() == [0, 0, 1] for tensor in tensors)
 
 

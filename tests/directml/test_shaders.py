@@ -3,6 +3,7 @@
 import json
 import re
 import runpy
+import zipfile
 from types import SimpleNamespace
 
 import pytest
@@ -10,44 +11,50 @@ from support import ROOT
 
 script = SimpleNamespace(**runpy.run_path(str(ROOT / "scripts/compile_shaders.py")))
 manifest = json.loads(script.MANIFEST.read_text())
+each_source = pytest.mark.parametrize("source", sorted(script.SOURCES.rglob("*.hlsl")), ids=lambda path: path.stem)
+
+
+def shipped(name):
+    with zipfile.ZipFile(script.COMPILED / f"{name}.zip") as archive:
+        return {program: archive.read(program) for program in archive.namelist()}
 
 
 def test_neither_has_changed_since_they_were_compiled():
     assert script.digests() == manifest["sha256"]
 
 
-@pytest.mark.parametrize("source", sorted(script.SOURCES.rglob("*.hlsl")), ids=lambda path: path.stem)
+@pytest.mark.slow
+@each_source
 def test_compiling_again_gives_the_same_bytes(counters, source):
     compiled = script.compile_shader(source)
     if script.compiler_version() != manifest["compiler"]:
         pytest.skip(f"compiles, but only {manifest['compiler']} would give the same bytes")
-    assert compiled == (script.COMPILED / f"{source.stem}.cso").read_bytes()
+    assert compiled == shipped(source.stem)
 
 
-def test_none_needs_correcting():
-    for path in script.COMPILED.glob("*.cso"):
-        assert script.conform(path.read_bytes()) == path.read_bytes(), path.name
+@each_source
+def test_none_needs_correcting(source):
+    for program, code in shipped(source.stem).items():
+        assert script.conform(code) == code, program
 
 
-def disassemble(path):
+def disassemble(code):
     """By vkd3d, which also checks the checksum."""
-    return script.run_compiler("-x", "dxbc-tpf", "-b", "d3d-asm", str(path)).decode()
+    return script.run_compiler("-x", "dxbc-tpf", "-b", "d3d-asm", input=code).decode()
 
 
-@pytest.mark.parametrize("path", sorted(script.COMPILED.glob("*.cso")), ids=lambda path: path.stem)
-def test_buffer_operands_are_as_direct3d_specifies(counters, path):
-    accesses = re.findall(r"(?:ld|store)_structured\S* (.*)", disassemble(path))
-    assert accesses
-    for operands in accesses:
-        _, address, offset, _ = re.split(r", (?![^(]*\))", operands)
-        assert all(re.fullmatch(r".*\.[xyzw]|l\([^,]*\)", each) for each in (address, offset)), operands
+@each_source
+def test_buffer_operands_are_as_direct3d_specifies(counters, source):
+    for code in shipped(source.stem).values():
+        accesses = re.findall(r"(?:ld|store)_structured\S* (.*)", disassemble(code))
+        assert accesses
+        for operands in accesses:
+            _, address, offset, _ = re.split(r", (?![^(]*\))", operands)
+            assert all(re.fullmatch(r".*\.[xyzw]|l\([^,]*\)", each) for each in (address, offset)), operands
 
 
-def test_the_correction_changes_nothing_else(counters, tmp_path):
-    (tmp_path / "raw.cso").write_bytes(
-        script.run_compiler("-e", "main", "roi_pool.hlsl", cwd=script.SOURCES / "operators")
-    )
-    (tmp_path / "corrected.cso").write_bytes(script.compile_shader(script.SOURCES / "operators/roi_pool.hlsl"))
-    load = r"(ld_structured \S+, \S+\.\w)\w*"
-    expected = re.sub(load, r"\1", disassemble(tmp_path / "raw.cso"))
-    assert disassemble(tmp_path / "corrected.cso") == expected
+def test_the_correction_changes_nothing_else(counters):
+    source = script.SOURCES / "operators/roi_pool.hlsl"
+    raw = script.compile_raw(source, script.programs(source)[0])
+    expected = re.sub(r"(ld_structured \S+, \S+\.\w)\w*", r"\1", disassemble(raw))
+    assert disassemble(script.sign(script.conform(raw))) == expected

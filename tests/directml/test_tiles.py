@@ -54,7 +54,9 @@ def check_every_sample(device):
             print(sample.name, dtype, flush=True)
             check_offsets_and_neighbours(device, sample, dtype)
     faults = route.adapter_or_reason(device).faults
-    assert {"VALUE_SCALE_2D", "RESAMPLE", "ROI_POOLING", "roi_align", "roi_pool_backward"} <= faults.keys()
+    assert {"VALUE_SCALE_2D", "RESAMPLE", "ROI_POOLING", "roi_align", "roi_pool_backward"} <= {
+        program.split()[0] for program in faults
+    }
     assert not any(faults.values())  # or the CPU stood in
 
 

@@ -78,6 +78,7 @@ def compile_libraries(root: Path) -> None:
         HERE / "d3d12.cpp",
         HERE / "dxil.cpp",
         "-lcompat",
+        "-l:libvulkan.so.1",
         "-l:libvkd3d.so.1",
         "-l:libvkd3d-shader.so.1",
         f"-Wl,-soname,libd3d12.so,--version-script={root}/exports",

@@ -4,12 +4,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from .._layout import output_format
 from .._native import structure
 from .._planning.cache import cache_by_bytes
 from .._planning.filters import tables_of
-from .._planning.sampling import Axis, Rule, output_shape, resized_format
+from .._planning.sampling import Axis, Rule, output_shape
 from .._planning.tables import Table
 from .._portable.resample import resample as axis_by_axis
 from .core import kernel
@@ -49,7 +50,7 @@ def _plan(
     like, new_shape = torch.empty_strided(shape, strides, device="meta"), output_shape(shape, axes, adjoint)
     tables = tables_of(axes, rule, adjoint, dtype) if like.numel() else {}
     # A channels_last input may need a contiguous result. The smaller of the two is copied.
-    layout = returned_layout = resized_format(like)
+    layout = returned_layout = suggest_memory_format(like)
     if layout is torch.contiguous_format and math.prod(new_shape) < like.numel():
         layout = output_format(like)
 

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .._backend import backend
-from .._planning.sampling import COORDINATES, MODES, Axis, Rule, output_shape, resized_format
+from .._planning.sampling import COORDINATES, MODES, Axis, Rule, output_shape
 from .operator import FLOATS, FLOATS_AND_UINT8, LIBRARY, Linear, check_tensor
 
 _LONGEST_AXIS = 2**24  # past it, float32 cannot name every cell
@@ -61,7 +62,7 @@ def _axes(input: Tensor, scales: list[float] | None, size: list[int] | None) -> 
 
 def _empty_output(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
     shape = output_shape(input.shape, axes, adjoint)
-    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=resized_format(input))
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=suggest_memory_format(input))
 
 
 class _Resample(Linear):

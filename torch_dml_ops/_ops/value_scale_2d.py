@@ -147,19 +147,25 @@ def _summed(values: Tensor, shape: torch.Size, device: torch.device) -> Tensor:
 
 def _numbers(values: Tensor | float | int | list[float]) -> list[float] | None:
     """The values as a list, or None if they are tensors or have more than one dimension."""
-    if isinstance(values, Tensor):
-        return None
     if not torch.jit.is_scripting():
         return _eager_numbers(values)
+    if isinstance(values, Tensor):
+        return None
     return [float(values)] if isinstance(values, (int, float)) else values
 
 
 def _eager_numbers(values: Any) -> list[float] | None:
     """Eager callers also bring tuples, arrays and lists of tensors."""
+    if type(values) is float:  # the usual forms first: the tests below take longer than a small kernel
+        return [values]
+    if type(values) in (list, tuple) and set(map(type, values)) == {float}:
+        return list(values)
+    if isinstance(values, Tensor):
+        return None
     values = values.tolist() if hasattr(values, "tolist") else values
     numbers = []
     for value in values if isinstance(values, (list, tuple, range)) else (values,):
-        if not isinstance(value, float) and isinstance(value, (Tensor, list, tuple)):  # the second test alone is slow
+        if isinstance(value, (Tensor, list, tuple)):
             return None
         numbers.append(float(value))
     return numbers

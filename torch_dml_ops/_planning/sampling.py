@@ -3,10 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import torch
-from torch import Tensor
-from torch._prims_common import suggest_memory_format
-
 MODES = "nearest", "linear", "cubic", "area", "linear-antialias", "cubic-antialias", "lanczos-antialias"
 COORDINATES = "half_pixel", "asymmetric", "align_corners"
 
@@ -28,8 +24,3 @@ class Axis(NamedTuple):
 
 def output_shape(shape: Sequence[int], axes: Sequence[Axis], adjoint: bool) -> tuple[int, ...]:
     return (*shape[: -len(axes)], *[axis.cells if adjoint else axis.samples for axis in axes])
-
-
-def resized_format(input: Tensor) -> torch.memory_format:
-    """The memory format that torch's resizes return. DirectML has only one."""
-    return torch.contiguous_format if input.device.type == "privateuseone" else suggest_memory_format(input)

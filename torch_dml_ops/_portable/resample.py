@@ -2,11 +2,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from .._layout import compute_dtype
 from .._planning.cache import cache_by_bytes
 from .._planning.filters import tables_of
-from .._planning.sampling import Axis, Rule, output_shape, resized_format
+from .._planning.sampling import Axis, Rule, output_shape
 
 _MOST_TAPS = 8  # in a step, each of which costs two operations
 
@@ -44,7 +45,7 @@ def _weighted_sum(values: Tensor, dim: int, taps: list[tuple[Tensor, Tensor]]) -
 
 
 def resample(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
-    layout = resized_format(input)
+    layout = suggest_memory_format(input)
     if not input.numel():
         shape = output_shape(input.shape, axes, adjoint)
         return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)

@@ -52,16 +52,6 @@ uint2 encoded(uint2 value, uint type) {
 #define BITS(buffer, i, type) \
   uint2(buffer[WORD(i, type)] >> BIT(i, type), buffer[WORD(i, type) + (type == LONG ? 1 : 0)])
 
-// Other threads may be writing the rest of the word.
-void write_word(uint at, uint bits, uint mask) {
-  [branch] if (mask == 0xffffffff) {
-    output[at] = bits;
-  } else {
-    InterlockedAnd(output[at], ~mask);
-    InterlockedOr(output[at], bits);
-  }
-}
-
 void store(uint i, uint2 bits, uint type) {
   write_word(WORD(i, type), (bits.x & mask_of(type)) << BIT(i, type), mask_of(type) << BIT(i, type));
   if (type == LONG) output[2 * i + 1] = bits.y;

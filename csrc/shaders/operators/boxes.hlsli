@@ -1,6 +1,4 @@
-// What all shaders on boxes share. The including file declares `images` first.
-
-static const uint NONE = 0xffffffff;
+// What all shaders on boxes share. The including file declares `images` and `spatial_scale` first.
 
 // On the bits, because a compiler may assume that there is no NaN.
 bool is_within_reach(float value) { return (asuint(value) & 0x7fffffff) <= asuint(1073741824.0); }
@@ -13,9 +11,15 @@ uint image_of(uint bits) {
   return image < images ? image : NONE;
 }
 
-bool are_good(float4 corners) {
-  return is_within_reach(corners.x) && is_within_reach(corners.y) && is_within_reach(corners.z) &&
-         is_within_reach(corners.w);
+// The scaled corners of a box in `input`. A bad one has none, and NONE for its image.
+float4 corners_of(uint box, out uint image) {
+  float4 corners;
+  image = image_of(input[5 * box]);
+  EACH(i, 4) {
+    corners[i] = asfloat(input[5 * box + 1 + i]) * spatial_scale;
+    if (!is_within_reach(corners[i])) image = NONE;
+  }
+  return image == NONE ? 0 : corners;
 }
 
 // The nearest float to a / b, for b of at least 1. A GPU's own division may be a few ulps off, so its remainder

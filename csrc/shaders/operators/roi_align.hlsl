@@ -1,41 +1,47 @@
-// A thread averages one bin in GROUP channels, which share the cost of placing its samples. The output is float32.
+// A thread averages one bin in COPIES channels.
+// Variants: OUTPUT=FLOAT32,FLOAT16 DENSE=0,1 COPIES=1,4,16
 #include "roi_align.hlsli"
+#include "columns.hlsli"
 
-#define GROUP 8
+RWStructuredBuffer<uint> plan : register(u2);
 
-THREADS void main(uint3 id : SV_DispatchThreadID) {
-  uint thread = thread_number(id), bins = pooled_height * pooled_width, groups = (channels + GROUP - 1) / GROUP;
-  if (thread >= threads) return;
-  uint box = thread / bins / groups, channel = thread / bins % groups * GROUP, index = thread % bins, kept = 0, c;
-  Bin bin = bin_of(box, channel, index);
-  float count = bin.y.samples * bin.x.samples, sums[GROUP];
-  bool reads = bin.plane != NONE && height && width && count > 0;
-  [unroll] for (c = 0; c < GROUP; ++c) sums[c] = 0;
+#define TAP_WORDS (DENSE ? 1 : 2)
 
-  [loop] for (uint i = bin.y.first; reads && i < bin.y.last; ++i) {
-    Taps y = taps_of(bin.y, i, height);
-    [loop] for (uint j = bin.x.first; y.kept && j < bin.x.last; ++j) {
-      Taps x = taps_of(bin.x, j, width);
-      if (!x.kept) continue;
-      uint4 cells = uint4(y.low, y.low, y.high, y.high) * width + uint4(x.low, x.high, x.low, x.high);
-      float4 weights = float2(1 - y.fraction, y.fraction).xxyy * float2(1 - x.fraction, x.fraction).xyxy;
-      [unroll] for (c = 0; c < GROUP; ++c) {
-        [branch] if (channel + c < channels) {
-          uint4 at = bin.plane + c * height * width + cells;
-          sums[c] += dot(weights, float4(read_input(at.x, dtype), read_input(at.y, dtype), read_input(at.z, dtype),
-                                         read_input(at.w, dtype)));
-        }
-      }
-      ++kept;
-    }
+uint3 bin_at(uint at) { return uint3(plan[at], plan[at + 1], DENSE ? plan[at + 2] : 0); }
+
+uint cell_of(uint3 bin, uint i) {
+#if DENSE
+  return bin.z + i;
+#else
+  return plan[bin.x + i];
+#endif
+}
+
+float weight_of(uint3 bin, uint i) { return asfloat(plan[bin.x + i + TAP_WORDS - 1]); }
+
+THREADS void main(uint3 id : SV_DispatchThreadID, uint lane : SV_GroupIndex) {
+  uint box = min(thread_number(id), threads - 1), bins = pooled_height * pooled_width, bin = take(box, bins);
+  uint channel = take(box, (channels + COPIES - 1) / COPIES) * COPIES, row = bin, column = take(row, pooled_width);
+  uint at = box * plan_words, image = plan[at], planes[COPIES];
+  uint3 y = bin_at(at + FIRST_BIN + row * BIN_WORDS), x = bin_at(at + FIRST_BIN + (pooled_height + column) * BIN_WORDS);
+  float sums[COPIES];
+  EACH(c, COPIES) {
+    planes[c] = (image * channels + min(channel + c, channels - 1)) * height * width;
+    sums[c] = asfloat(image == NONE ? 0x7fc00000u : 0);
   }
 
-  [unroll] for (c = 0; c < GROUP; ++c) {
-    [branch] if (channel + c < channels) {
-      // For a dropped sample torchvision reads the first cell with a weight of 0, which carries a NaN.
-      if (reads && float(kept) < count) sums[c] += asfloat(zero) * read_input(bin.plane + c * height * width, dtype);
-      uint bits = bin.plane == NONE ? 0x7fc00000u : asuint(sums[c] / max(count, 1));
-      output[(box * channels + channel + c) * bins + index] = bits;
+  // For a dropped sample torchvision reads the first cell with a weight of 0, which carries a NaN.
+  [branch] if ((y.y | x.y) & DROPS && y.y && x.y) EACH(n, COPIES) sums[n] = asfloat(zero) * read_input(planes[n], OUTPUT);
+
+  [loop] for (uint i = 0; i < (y.y & ~DROPS); i += TAP_WORDS) {
+    uint start = cell_of(y, i) * width;
+    float y_weight = weight_of(y, i);
+    [loop] for (uint j = 0; j < (x.y & ~DROPS); j += TAP_WORDS) {
+      uint cell = start + cell_of(x, j);
+      float weight = y_weight * weight_of(x, j);
+      EACH(k, COPIES) sums[k] += weight * read_input(planes[k] + cell, OUTPUT);
     }
   }
+  uint first = ((first_box + box) * channels + channel) * bins + bin;
+  store_column(sums, thread_number(id) < threads ? channels - channel : 0, first, bin, bins, lane);
 }

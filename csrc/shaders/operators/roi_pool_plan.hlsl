@@ -1,8 +1,10 @@
-// For each box: torchvision's geometry, and whether ROI_POOLING's integer bin edges are the same.
-// The descriptor gets the box already rounded, or else a harmless one.
+// Works out each box's geometry as torchvision does. With DESCRIBED, ROI_POOLING gets the box already rounded. Where its
+// integer bin edges would differ, it gets a harmless one, and the box goes on the list of those to redo.
+// Variants: DESCRIBED=0,1
 #include "roi_pool.hlsli"
 
-RWStructuredBuffer<uint> rounded : register(u2);  // six elements a box, so that no two boxes share a word
+RWStructuredBuffer<float> rounded : register(u2);
+RWStructuredBuffer<uint> redone : register(u3);  // their count, and then their numbers
 
 // Halves go away from zero. There is no sum here that a GPU could fuse with the product before it.
 int round_corner(float value) {
@@ -17,38 +19,26 @@ int3 plan_axis(float low, float high, uint pooled, uint at) {
   float bin_size = divide(float(side), float(pooled));
   output[at] = asuint(start);
   output[at + 1] = asuint(bin_size);
-  bool agrees = start >= -2048 && end <= 2048;  // whole numbers that float16 holds
+  bool agrees = DESCRIBED && start >= -2048 && end <= 2048;  // so that its products cannot overflow
   [loop] for (uint i = 0; agrees && i < pooled; ++i)
     agrees = all(bin_edges(i, bin_size) == uint2(i * side, (i + 1) * side + pooled - 1) / pooled);
   return int3(start, end, agrees);
 }
 
 THREADS void main(uint3 id : SV_DispatchThreadID) {
-  uint box = thread_number(id), at = box * PLAN_WORDS;
+  uint box = thread_number(id), at = box * PLAN_WORDS, image;
   if (box >= boxes) return;
-  uint image = image_of(input[5 * box]), state = BAD;
-  float4 corners = asfloat(uint4(input[5 * box + 1], input[5 * box + 2], input[5 * box + 3], input[5 * box + 4])) * spatial_scale;
-  float fields[6] = {0, 0, 0, 0, 0, 0};
-  if (image != NONE && are_good(corners)) {
-    int3 x = plan_axis(corners.x, corners.z, pooled_width, at + 2);
-    int3 y = plan_axis(corners.y, corners.w, pooled_height, at + 4);
-    state = box < described_boxes && image <= 2048 && x.z && y.z ? FOR_DESCRIPTOR : FOR_SHADER;
-    if (state == FOR_DESCRIPTOR) {
-      fields[0] = image;
-      fields[1] = x.x;
-      fields[2] = y.x;
-      fields[3] = x.y;
-      fields[4] = y.y;
-    }
-  }
-  output[at] = state;
-  output[at + 1] = image;
-  [unroll] for (uint i = 0; i < 6; i += 2) {
-    if (dtype == FLOAT16) {
-      rounded[3 * box + i / 2] = encode(fields[i], 0, FLOAT16) | encode(fields[i + 1], 1, FLOAT16);
-    } else {
-      rounded[6 * box + i] = asuint(fields[i]);
-      rounded[6 * box + i + 1] = asuint(fields[i + 1]);
-    }
-  }
+  float4 corners = corners_of(box, image);
+  int3 x = plan_axis(corners.x, corners.z, pooled_width, at + 1);
+  int3 y = plan_axis(corners.y, corners.w, pooled_height, at + 3);
+  output[at] = image;
+#if DESCRIBED
+  bool is_described = box < described_boxes && image <= 2048 && x.z && y.z;
+  float fields[5] = {float(image), float(x.x), float(y.x), float(x.y), float(y.y)};
+  EACH(i, 5) rounded[5 * box + i] = is_described ? fields[i] : 0;
+  if (is_described) return;
+  uint place;
+  InterlockedAdd(redone[0], 1, place);
+  redone[1 + place] = box;
+#endif
 }

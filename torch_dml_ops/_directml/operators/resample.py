@@ -1,32 +1,31 @@
-"""RESAMPLE where it gives the CPU's result, else RESAMPLE1 or RESAMPLE_GRAD, else a shader on the shared tables."""
+"""RESAMPLE where it gives the CPU's result, else RESAMPLE1 or RESAMPLE_GRAD, else the shader's passes."""
 
 import math
 from collections.abc import Iterator
+from functools import lru_cache
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
 from ... import _cpu
-from ..._planning.cache import cache_by_bytes
-from ..._planning.filters import table_of, tables_of
+from ..._planning.filters import table_of
 from ..._planning.sampling import Axis, Rule, output_shape
-from ..._planning.tables import Table
-from ..runtime import descriptors
-from ..runtime.adapter import SHADER_DTYPES, Adapter, words_of
+from ..runtime import descriptors, memory
+from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed
 from ..runtime.probes import HALF_AND_SINGLE, Pair, noise, probes
 from ..runtime.route import or_through, output_like
+from .resample_passes import MOST_TAPS, passes
 
-_INPUT, _OUTPUT, _TABLES = range(3)  # the tensors of a plan
+_INPUT, _OUTPUT = range(2)  # the tensors of a plan
 _RANK = 4
 _LONGEST_AXIS = 2**20  # for the descriptors, which place samples in float32 even on a copied axis
 # Their positions round otherwise than the CPU's, which moves a weight by about 1e-7 times the length of the axis.
 _LONGEST_WEIGHTED_AXIS = 2**11
-_MOST_FUSED_TAPS = 32  # past it, each axis has its own pass
-_MOST_TAPS = 1024  # for one output, which bounds a GPU thread's work
 
 
 class _Mapping(NamedTuple):
@@ -98,7 +97,7 @@ def _describe(dtype: torch.dtype, shape: tuple[int, ...], axes: tuple[Axis, ...]
         # In float16 it would keep partial sums in float16. Its offsets have the opposite sign to the forward's.
         if dtype is not torch.float32 or not all(_gradient_is_exact(axis, rule) for axis in axes):
             return None
-        if math.prod(-(-axis.samples // axis.cells) for axis in axes) > _MOST_TAPS:
+        if math.prod(-(-axis.samples // axis.cells) for axis in axes) > MOST_TAPS:
             return None
         return descriptors.ResampleGrad(
             InputGradientTensor=sampled, OutputGradientTensor=source, **fields, **placement(-1)
@@ -108,94 +107,46 @@ def _describe(dtype: torch.dtype, shape: tuple[int, ...], axes: tuple[Axis, ...]
     return descriptors.Resample1(InputTensor=source, OutputTensor=sampled, **fields, **placement(1))
 
 
-_Constants = frozenset[tuple[str, int]]
-
-
-class _Pass(NamedTuple):
-    sizes: tuple[int, ...]  # of its output's last axes
-    tables: Tensor
-    constants: _Constants
-
-
-class _Passes(list[_Pass]):
-    @property
-    def nbytes(self) -> int:
-        return sum(each.tables.nbytes for each in self)
-
-
-def _pass(sizes: tuple[int, ...], tables: dict[int, Table], device: torch.device) -> _Pass:
-    """What resample.hlsl reads, to apply these tables to an input whose last axes have these sizes."""
-    parts, new_sizes = [np.ones(1, np.float32).view(np.int32)], []
-    constants: dict[str, int] = {}
-    for i, size in enumerate((*[1] * _RANK, *sizes)[-_RANK:]):
-        table = tables.get(i - _RANK)
-        new_sizes.append(table.outputs if table else size)
-        start = sum(map(len, parts)) if table else 0
-        constants |= {f"inputs{i}": size, f"outputs{i}": new_sizes[i], f"table{i}": start}
-        parts += [table.first, table.starts, table.weights.view(np.int32)] if table else []
-    uploaded = torch.from_numpy(np.concatenate(parts)).to(device)
-    return _Pass(tuple(new_sizes[-len(sizes) :]), uploaded, frozenset(constants.items()))
-
-
-@cache_by_bytes
-def _passes(axes: tuple[Axis, ...], rule: Rule, adjoint: bool, device: torch.device) -> _Passes:
-    tables = tables_of(axes, rule, adjoint, torch.float32)
-    steps = [tables]
-    if math.prod(table.most_taps for table in tables.values()) > _MOST_FUSED_TAPS:
-        steps = [{dim: step} for dim, table in tables.items() for step in table.in_steps(_MOST_TAPS)]
-    passes, sizes = _Passes(), tuple(axis.samples if adjoint else axis.cells for axis in axes)
-    for step in steps:
-        passes.append(_pass(sizes, step, device))
-        sizes = passes[-1].sizes
-    return passes
-
-
-def _shader_steps(
-    adapter: Adapter, count: int, input_dtype: torch.dtype, output_dtype: torch.dtype, constants: _Constants
-) -> list[Packed]:
-    step = adapter.shader(
-        "resample",
-        words_of([count], output_dtype),
-        input=_INPUT,
-        output=_OUTPUT,
-        tables=_TABLES,
-        count=count,
-        input_dtype=SHADER_DTYPES[input_dtype],
-        output_dtype=SHADER_DTYPES[output_dtype],
-        **dict(constants),
-    )
-    return [step]
-
-
 def _descriptor_steps(adapter: Adapter, *args: Any) -> list[Packed]:
     step = adapter.operator(_describe, args, [_INPUT], [_OUTPUT])
     return [step] if step else []
 
 
-def _by_shader(adapter: Adapter, input: Tensor, passes: _Passes, result: Tensor) -> None:
-    for each in passes:
-        last = each is passes[-1]
-        output = result if last else output_like(input, (*input.shape[: -len(each.sizes)], *each.sizes), torch.float32)
-        plan = adapter.plan(_shader_steps, output.numel(), input.dtype, output.dtype, each.constants)
-        plan(input, output, each.tables)
-        input = output
+@lru_cache(maxsize=256)
+def _layout(
+    shape: torch.Size, strides: tuple[int, ...], axes: tuple[Axis, ...], adjoint: bool, keeps_format: bool
+) -> tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...], bool]:
+    """The output's shape and strides, its axes in their order in memory, and whether the input needs no copy."""
+    like, order = torch.empty_strided(shape, strides, device="meta"), tuple(range(-len(shape), 0))
+    layout = suggest_memory_format(like) if keeps_format else torch.contiguous_format
+    if layout is not torch.contiguous_format:
+        order = order[0], *order[2:], order[1]
+    output = torch.empty(output_shape(shape, axes, adjoint), device="meta", memory_format=layout)
+    is_image = len(shape) <= _RANK and all(axis.cells == axis.samples and not axis.scale for axis in axes[:-2])
+    is_dense = like.permute(sorted(order, key=like.stride, reverse=True)).is_contiguous()
+    is_readable = like.permute(order).is_contiguous() or (is_image and is_dense)
+    return output.shape, output.stride(), order, is_readable
 
 
 @or_through(_cpu.resample)
 def resample(adapter: Adapter, input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
     shape, dtype = input.shape, input.dtype
-    output = output_like(input, output_shape(shape, axes, adjoint), dtype)
+    new_shape, strides, order, is_readable = _layout(shape, input.stride(), axes, adjoint, memory.has_true_views)
+    output = output_like(input, new_shape, dtype, strides)
     if not output.numel():
         return output
-    input = input.contiguous()
+    if not is_readable:
+        input = input.contiguous() if output.is_contiguous() else input.movedim(1, -1).contiguous().movedim(-1, 1)
     if (
         rule.mode in ("nearest", "linear")
         and dtype.is_floating_point
+        and input.is_contiguous()
+        and output.is_contiguous()
         and (plan := adapter.plan(_descriptor_steps, dtype, shape, axes, rule, adjoint)).steps
     ):
         plan(input, output)
     else:
-        _by_shader(adapter, input, _passes(axes, rule, adjoint, input.device), output)
+        adapter.plan(passes, dtype, shape, input.stride(), order, axes, rule, adjoint)(input, output)
     return output
 
 
@@ -222,10 +173,3 @@ def _(adapter: Adapter) -> Iterator[Pair]:
 def _(adapter: Adapter) -> Iterator[Pair]:
     for mode in ("linear", "nearest"):
         yield from resample.both_ways(adapter, noise((2, 3, 10, 18)), _PROBED_AXES, Rule(mode, "half_pixel"), True)
-
-
-@probes("resample")
-def _(adapter: Adapter) -> Iterator[Pair]:
-    rule = Rule("cubic", "half_pixel")  # forward in one pass, and backward in two
-    yield from resample.both_ways(adapter, noise((2, 3, 5, 6), torch.uint8), _PROBED_AXES, rule, False)
-    yield from resample.both_ways(adapter, noise((2, 3, 10, 18), torch.float16), _PROBED_AXES, rule, True)

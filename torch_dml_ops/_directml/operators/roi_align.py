@@ -7,71 +7,86 @@ import torch
 from torch import Tensor
 
 from ... import _cpu
-from ..runtime.adapter import Adapter
-from ..runtime.bridge import Packed
+from ..runtime.adapter import LANES, Adapter
+from ..runtime.bridge import Packed, Scratch
 from ..runtime.fallback import Unsupported
-from ..runtime.probes import HALF_AND_SINGLE, Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes
 from ..runtime.route import MOST_READS, or_through, output_like
-from .roi_pool import PROBED_SHAPE, geometry, probed_boxes
+from .roi_pool import PROBED_SHAPE, geometry, probed_boxes, threads_per_box
 from .sums import cleared, narrowed
 
 _INPUT, _ROIS, _OUTPUT = range(3)  # the tensors of a plan
-_GROUP = 8  # as in csrc/shaders/operators/roi_align.hlsl
-_SAMPLES_PER_DISPATCH = 2**16  # by one thread of the ordered backward
+_FIRST_BIN, _BIN_WORDS, _TILE = 7, 3, 8  # as in the shaders
+_MOST_PLAN_WORDS = 2**24  # at a time
 
 
-def _constants(
-    shape: Sequence[int], dtype: torch.dtype, pooled: Sequence[int], scale: float, ratio: int, aligned: bool
-) -> dict[str, Any]:
-    if not ratio and shape[2] * shape[3] > MOST_READS:
+def _copies(channels: int) -> int:
+    return 1 if channels == 1 else 4 if channels <= 12 else 16
+
+
+def _plan_words(shape: Sequence[int], pooled: Sequence[int], ratio: int, dense: bool) -> int:
+    """Neighbouring bins share two cells, or more where a huge box's samples round out of order."""
+    words = _FIRST_BIN
+    for cells, bins in zip(shape[2:], pooled[2:], strict=True):
+        taps = min(bins * cells, 3 * (cells + bins))
+        words += _BIN_WORDS * bins + (taps if dense else 2 * min(taps, 2 * ratio * bins))
+    return words
+
+
+def _steps(
+    adapter: Adapter,
+    backward: bool,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    pooled: Sequence[int],
+    scale: float,
+    ratio: int,
+    aligned: bool,
+) -> list[Packed]:
+    images, channels, height, width = shape
+    if not ratio and height * width > MOST_READS:
         raise Unsupported("sampling_ratio is adaptive, and a plane of the input has more than 2^22 cells")
-    return geometry(shape, pooled, dtype) | {"spatial_scale": scale, "ratio": ratio, "aligned": aligned, "zero": 0}
-
-
-def _steps(adapter: Adapter, shape: torch.Size, dtype: torch.dtype, pooled: Any, *sampling: Any) -> list[Packed]:
-    boxes, channels, height, width = pooled
-    threads = boxes * -(-channels // _GROUP) * height * width
-    fields = _constants(shape, dtype, pooled, *sampling) | {"input": _INPUT, "rois": _ROIS, "output": _OUTPUT}
-    return [adapter.shader("roi_align", threads, threads=threads, **fields)]
-
-
-def _averages(
-    adapter: Adapter, input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool
-) -> Tensor:
-    shape = input.shape
-    pooled = rois.shape[0], shape[1], height, width
-    output = output_like(input, pooled, torch.float32)
-    if 0 not in pooled:
-        plan = adapter.plan(_steps, shape, input.dtype, pooled, scale, ratio, aligned)
-        plan(None if 0 in shape else input.contiguous(), rois.to(adapter.device) if rois.is_cpu else rois, output)
-    return output
+    if backward and max(height, width, pooled[2] * pooled[3]) > MOST_READS:
+        raise Unsupported("a side of the input has more than 2^22 cells, or a box as many bins")
+    dense, copies = backward or not ratio, _copies(channels)
+    words = _plan_words(shape, pooled, ratio, dense)
+    # A cell under many small boxes gathers from all of their bins.
+    span = max(min(_MOST_PLAN_WORDS // words, MOST_READS // (pooled[2] * pooled[3]) if backward else pooled[0]), 1)
+    plan, steps = Scratch(min(span, pooled[0]) * words), []
+    fields = geometry(shape, pooled) | {"spatial_scale": scale, "ratio": ratio, "aligned": aligned, "zero": 0}
+    for first in range(0, pooled[0], span):
+        boxes = min(span, pooled[0] - first)
+        fields |= {"first_box": first, "boxes": boxes, "plan_words": words, "plan": plan}
+        steps.append(adapter.shader("roi_align_plan", boxes * LANES, DENSE=dense, input=_ROIS, output=plan, **fields))
+        tensors = {"input": _INPUT, "output": _OUTPUT, "COPIES": copies}
+        if backward:
+            threads = images * -(-channels // copies) * -(-height // _TILE) * -(-width // _TILE) * LANES
+            steps.append(adapter.shader("roi_align_backward", threads, INPUT=dtype, **tensors, **fields))
+        else:
+            threads = boxes * threads_per_box(pooled, copies)
+            steps.append(adapter.shader("roi_align", threads, OUTPUT=dtype, DENSE=dense, **tensors, **fields))
+    return steps
 
 
 @or_through(_cpu.roi_align)
 def roi_align(
     adapter: Adapter, input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool
 ) -> Tensor:
-    return narrowed(adapter, _averages(adapter, input, rois, scale, height, width, ratio, aligned), input.dtype)
+    shape = input.shape
+    pooled = rois.shape[0], shape[1], height, width
+    output = output_like(input, pooled, input.dtype)
+    if 0 not in pooled:
+        plan = adapter.plan(_steps, False, shape, input.dtype, pooled, scale, ratio, aligned)
+        plan(None if 0 in shape else input.contiguous(), rois.to(adapter.device) if rois.is_cpu else rois, output)
+    return output
 
 
 def _sums(adapter: Adapter, grad: Tensor, rois: Tensor, scale: float, shape: Any, ratio: int, aligned: bool) -> Tensor:
-    sums = cleared(adapter, output_like(grad, shape, torch.float32))
+    sums = output_like(grad, shape, torch.float32)
     if not (sums.numel() and grad.numel()):
-        return sums
-    fields = _constants(shape, grad.dtype, grad.shape, scale, ratio, aligned)
-    fields.update(input=grad.contiguous(), rois=rois.to(grad.device), output=sums)
-    if not torch.are_deterministic_algorithms_enabled():
-        adapter.run(
-            adapter.shader("roi_align_backward", grad.numel(), threads=grad.numel(), first_bin=0, bin_count=1, **fields)
-        )
-        return sums
-    # One thread for each channel takes the bins in order. An adaptive box has at most two samples a cell on a side.
-    bins = grad.shape[2] * grad.shape[3]
-    per_box = ratio**2 * bins or (2 * shape[2] + grad.shape[2]) * (2 * shape[3] + grad.shape[3])
-    span, total = max(_SAMPLES_PER_DISPATCH * bins // per_box, 1), len(grad) * bins
-    for first in range(0, total, span):
-        run = {"threads": shape[1], "first_bin": first, "bin_count": min(span, total - first)}
-        adapter.run(adapter.shader("roi_align_backward", shape[1], **run, **fields))
+        return cleared(adapter, sums)
+    plan = adapter.plan(_steps, True, shape, grad.dtype, grad.shape, scale, ratio, aligned)
+    plan(grad.contiguous(), rois.to(grad.device), sums)
     return sums
 
 
@@ -82,15 +97,27 @@ def roi_align_backward(
     return narrowed(adapter, _sums(adapter, grad, rois, scale, shape, ratio, aligned), grad.dtype)
 
 
+@probes("roi_align_plan")
+def _(adapter: Adapter, dense: bool) -> Iterator[Pair]:
+    """One bin, whose samples lie at 1.25 and 3.75 on both axes."""
+    known, words = noise([0]).new_tensor, _plan_words(PROBED_SHAPE, (1, 1, 1, 1), 2, dense)
+    rois, plan = known([1, 0, 0, 10, 10]).to(adapter.device), torch.empty(words, device=adapter.device)
+    fields = geometry(PROBED_SHAPE, (1, 1, 1, 1)) | {"spatial_scale": 0.5, "ratio": 2, "aligned": 0, "zero": 0}
+    fields |= {"first_box": 0, "plan_words": words, "DENSE": dense}
+    adapter.run(adapter.shader("roi_align_plan", LANES, input=rois, output=plan, **fields))
+    planned, pitch = plan.cpu(), 1 if dense else 2
+    yield planned.view(torch.int32)[[0, _FIRST_BIN + 1, _FIRST_BIN + 2]], known([1, 4 * pitch, 1])
+    yield planned[_FIRST_BIN + 2 * _BIN_WORDS + pitch - 1 :: pitch][:8], known([3, 1, 1, 3] * 2) / 8
+
+
 @probes("roi_align")
-def _(adapter: Adapter) -> Iterator[Pair]:
-    for dtype, sampling in zip(HALF_AND_SINGLE, [(2, False), (0, True)], strict=True):
-        x, args = noise((2, _GROUP + 1, 9, 60), dtype), (probed_boxes(), 0.5, 2, 7, *sampling)
-        yield _averages(adapter, x.to(adapter.device), *args).cpu(), _cpu.roi_align(x.float(), *args)
+def _(adapter: Adapter, output: torch.dtype, dense: bool, copies: int) -> Iterator[Pair]:
+    x, sampling = noise((2, copies * 2 - 1, 9, 60), output), (0, True) if dense else (2, False)
+    yield from roi_align.both_ways(adapter, x, probed_boxes(), 0.5, 2, 7, *sampling)
 
 
 @probes("roi_align_backward")
-def _(adapter: Adapter) -> Iterator[Pair]:
-    for dtype, sampling in zip(HALF_AND_SINGLE, [(2, False), (0, True)], strict=True):
-        grad, args = noise((4, 3, 2, 7), dtype), (probed_boxes(), 0.5, PROBED_SHAPE, *sampling)
-        yield _sums(adapter, grad.to(adapter.device), *args).cpu(), _cpu.roi_align_backward(grad.float(), *args)
+def _(adapter: Adapter, input: torch.dtype, copies: int) -> Iterator[Pair]:
+    channels = copies * 2 - 1
+    grad, args = noise((4, channels, 2, 7), input), (probed_boxes(), 0.5, (2, channels, 9, 60), 2, False)
+    yield _sums(adapter, grad.to(adapter.device), *args).cpu(), _cpu.roi_align_backward(grad.float(), *args)

@@ -1,7 +1,7 @@
 """ROI_POOLING does the pooling. One shader prepares its boxes, and another redoes those that it would get wrong."""
 
+import math
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 import torch
@@ -9,20 +9,22 @@ from torch import Tensor
 
 from ... import _cpu
 from ..runtime import descriptors
-from ..runtime.adapter import SHADER_DTYPES, Adapter, words, words_of
-from ..runtime.bridge import Packed
+from ..runtime.adapter import Adapter
+from ..runtime.bridge import Packed, Scratch
 from ..runtime.fallback import Unsupported
-from ..runtime.probes import HALF_AND_SINGLE, Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes
 from ..runtime.route import MOST_READS, or_through, output_like
-from .sums import cleared, narrowed
+from .sums import cleared, clearing, narrowed
 
 _INPUT, _ROIS, _OUTPUT, _INDICES = range(4)  # the tensors of a plan
-_PLAN_WORDS, _BOX_PITCH = 6, 6  # as in csrc/shaders/operators/roi_pool.hlsli
+_PLAN_WORDS, _COPIES, _GATHERED = 5, 8, 4  # as in the shaders
 _MOST_BOXES = 2**22
-_ADDS_PER_DISPATCH = 2**16  # by one thread of the ordered backward
+_REDOING_THREADS = 2**17  # enough to fill a GPU, and few enough to cost nothing when no box needs them
+_ADDS_PER_DISPATCH = 2**16  # by one thread of the backward
+_MOST_RIVALS = 256  # threads of the backward that can add to one cell
 
 
-def geometry(features: Sequence[int], pooled: Sequence[int], dtype: torch.dtype) -> dict[str, Any]:
+def geometry(features: Sequence[int], pooled: Sequence[int]) -> dict[str, Any]:
     """The constants that all shaders on boxes have."""
     (images, channels, height, width), (boxes, _, pooled_height, pooled_width) = features, pooled
     return {
@@ -33,15 +35,19 @@ def geometry(features: Sequence[int], pooled: Sequence[int], dtype: torch.dtype)
         "boxes": boxes,
         "pooled_height": pooled_height,
         "pooled_width": pooled_width,
-        "dtype": SHADER_DTYPES[dtype],
     }
 
 
-def _describe(dtype: torch.dtype, shape: tuple[int, ...], boxes: int, height: int, width: int) -> Any:
+def threads_per_box(pooled: Sequence[int], copies: int) -> int:
+    """Where a thread has one bin in so many channels."""
+    return -(-pooled[1] // copies) * pooled[2] * pooled[3]
+
+
+def _describe(shape: tuple[int, ...], boxes: int, height: int, width: int) -> Any:
     return descriptors.RoiPooling(
-        InputTensor=descriptors.tensor(dtype, shape),
-        ROITensor=descriptors.tensor(dtype, (1, 1, boxes, 5), _BOX_PITCH),
-        OutputTensor=descriptors.tensor(dtype, (boxes, shape[1], height, width)),
+        InputTensor=descriptors.tensor(torch.float32, shape),
+        ROITensor=descriptors.tensor(torch.float32, (1, 1, boxes, 5)),
+        OutputTensor=descriptors.tensor(torch.float32, (boxes, shape[1], height, width)),
         SpatialScale=1.0,
         PooledSize=descriptors.Size2d(Width=width, Height=height),
     )
@@ -53,42 +59,24 @@ def _compiled_count(boxes: int) -> int:
     return boxes >> dropped << dropped
 
 
-@lru_cache(maxsize=8)
-def _scratch(device: torch.device, boxes: int) -> tuple[Tensor, ...]:
-    """For the boxes' plans, and the boxes as the descriptor takes them. Calls can share it: they run in order."""
-    return tuple(torch.empty((boxes, width), dtype=torch.int32, device=device) for width in (_PLAN_WORDS, _BOX_PITCH))
-
-
 def _steps(
     adapter: Adapter, shape: torch.Size, dtype: torch.dtype, pooled: tuple[int, ...], scale: float, with_indices: bool
 ) -> list[Packed]:
     boxes, _, height, width = pooled
-    box_plans, rounded = _scratch(adapter.device, 1 << boxes.bit_length())
+    plan, rounded, redone = Scratch(boxes * _PLAN_WORDS), Scratch(boxes * 5), Scratch(1 + boxes)
     pooling, described = None, _compiled_count(boxes)
-    if 0 not in shape and not with_indices:
-        pooling = adapter.operator(_describe, (dtype, shape, described, height, width), [_INPUT, rounded], [_OUTPUT])
-    sizes = geometry(shape, pooled, dtype)
-    planning = adapter.shader(
-        "roi_pool_plan",
-        boxes,
-        input=_ROIS,
-        output=box_plans,
-        rounded=rounded,
-        spatial_scale=scale,
-        described_boxes=described if pooling else 0,
-        **sizes,
-    )
+    if 0 not in shape and not with_indices and dtype is torch.float32:
+        pooling = adapter.operator(_describe, (shape, described, height, width), [_INPUT, rounded], [_OUTPUT])
+    per_box = threads_per_box(pooled, _COPIES)
+    slots = min(-(-boxes // 8), -(-_REDOING_THREADS // per_box)) if pooling else boxes
+    fields = geometry(shape, pooled) | {"spatial_scale": scale, "described_boxes": described, "slots": slots}
+    fields |= {"plan": plan, "rounded": rounded, "redone": redone, "indices": _INDICES}
+    planning = adapter.shader("roi_pool_plan", boxes, DESCRIBED=bool(pooling), input=_ROIS, output=plan, **fields)
+    task = "list" if pooling else "indices" if with_indices else "all"
     finishing = adapter.shader(
-        "roi_pool",
-        words_of(pooled, dtype),
-        input=_INPUT,
-        output=_OUTPUT,
-        plan=box_plans,
-        indices=_INDICES,
-        with_indices=with_indices,
-        **sizes,
+        "roi_pool", slots * per_box, OUTPUT=dtype, TASK=task, input=_INPUT, output=_OUTPUT, **fields
     )
-    return [planning, pooling, finishing] if pooling else [planning, finishing]
+    return [clearing(adapter, redone, 1), planning, pooling, finishing] if pooling else [planning, finishing]
 
 
 @or_through(_cpu.roi_pool)
@@ -110,19 +98,31 @@ def roi_pool(
     return output, indices
 
 
+def _backward_steps(
+    adapter: Adapter, shape: tuple[int, ...], dtype: torch.dtype, pooled: torch.Size, ordered: bool
+) -> list[Packed]:
+    boxes, channels, height, width = pooled
+    bins = height * width
+    run = bins if ordered else width * -(-height // _MOST_RIVALS)
+    runs = -(-bins // run)
+    slots = 1 if ordered else min(boxes, _MOST_RIVALS // runs)
+    fields = geometry(shape, pooled) | {"INPUT": dtype, "ORDERED": ordered, "run": run, "slots": slots}
+    fields |= {"input": _INPUT, "rois": _ROIS, "output": _OUTPUT, "indices": _INDICES}
+    steps, span = [clearing(adapter, _OUTPUT, math.prod(shape))], slots * max(_ADDS_PER_DISPATCH // run, 1)
+    for first in range(0, boxes, span):
+        part = {"first_box": first, "boxes": min(first + span, boxes)}
+        steps.append(adapter.shader("roi_pool_backward", slots * channels * runs, **fields | part))
+    return steps
+
+
 def _sums(adapter: Adapter, grad: Tensor, rois: Tensor, indices: Tensor, shape: Sequence[int], ordered: bool) -> Tensor:
-    sums = cleared(adapter, output_like(grad, tuple(shape), torch.float32))
+    if ordered and grad.shape[2] * grad.shape[3] > MOST_READS:
+        raise Unsupported("a box has more than 2^22 bins to add in order")
+    sums = output_like(grad, shape, torch.float32)
     if not (sums.numel() and grad.numel()):
-        return sums
-    fields = geometry(shape, grad.shape, grad.dtype)
-    fields.update(input=grad.contiguous(), output=sums, rois=rois.to(grad.device), indices=indices.contiguous())
-    if not ordered:
-        adapter.run(adapter.shader("roi_pool_backward", grad.numel(), **fields))
-        return sums
-    adds = grad.numel() // shape[1]
-    for first in range(0, adds, _ADDS_PER_DISPATCH):
-        span = {"first_add": first, "last_add": min(first + _ADDS_PER_DISPATCH, adds)}
-        adapter.run(adapter.shader("roi_pool_backward_ordered", shape[1], **fields, **span))
+        return cleared(adapter, sums)
+    plan = adapter.plan(_backward_steps, shape, grad.dtype, grad.shape, ordered)
+    plan(grad.contiguous(), rois.to(grad.device), sums, indices.contiguous())
     return sums
 
 
@@ -138,8 +138,8 @@ def roi_pool_gather(adapter: Adapter, input: Tensor, rois: Tensor, indices: Tens
     if not (input.numel() and output.numel()):
         return cleared(adapter, output)
     buffers = {"input": input.contiguous(), "rois": rois.to(input.device), "indices": indices.contiguous()}
-    sizes = geometry(input.shape, output.shape, output.dtype)
-    adapter.run(adapter.shader("roi_pool_gather", words(output), output=output, **buffers, **sizes))
+    threads, sizes = len(output) * threads_per_box(output.shape, _GATHERED), geometry(input.shape, output.shape)
+    adapter.run(adapter.shader("roi_pool_gather", threads, OUTPUT=input.dtype, output=output, **buffers, **sizes))
     return output
 
 
@@ -153,42 +153,54 @@ def probed_boxes() -> Tensor:
 
 
 @probes("roi_pool_plan", exact=True)
+def _(adapter: Adapter, described: bool) -> Iterator[Pair]:
+    known = noise([0]).new_tensor
+    tensors = probed_boxes()[1:3], noise((2, 5)), noise((2, 5)), known([0, 0, 0])
+    rois, plan, rounded, redone = (each.to(adapter.device) for each in tensors)
+    fields = geometry(PROBED_SHAPE, (2, 3, 2, 7)) | {"spatial_scale": 0.5, "described_boxes": 2, "DESCRIBED": described}
+    adapter.run(adapter.shader("roi_pool_plan", 2, input=rois, output=plan, rounded=rounded, redone=redone, **fields))
+    yield plan.cpu().view(torch.int32)[:, [0, 1, 3]], known([[1, 0, 0], [0, 1, 3]])
+    yield plan.cpu()[:, [2, 4]], known([[57, 6], [11, 5]]) / known([7, 2])
+    if described:
+        yield rounded.cpu(), known([[0] * 5, [0, 1, 3, 11, 7]])
+        yield redone.cpu().view(torch.int32), known([1, 0, 0])
+
+
+@probes("roi_pool", exact=True)
+def _(adapter: Adapter, output: torch.dtype, task: str) -> Iterator[Pair]:
+    x, rois, pooled = noise(PROBED_SHAPE, output), probed_boxes(), (4, 3, 2, 7)
+    if task == "indices":
+        yield from roi_pool.both_ways(adapter, x, rois, 0.5, 2, 7, True)
+        return
+    plan, result = (torch.empty(shape, dtype=output, device=adapter.device) for shape in ([8 * _PLAN_WORDS], pooled))
+    fields = geometry(PROBED_SHAPE, pooled) | {"spatial_scale": 0.5, "slots": 2, "plan": plan}
+    fields["redone"] = rois.new_tensor([4, 3, 1, 0, 2], dtype=torch.int32).to(adapter.device)
+    threads = (2 if task == "list" else 4) * threads_per_box(pooled, _COPIES)
+    adapter.run(
+        adapter.shader("roi_pool_plan", 4, DESCRIBED=False, input=rois.to(adapter.device), output=plan, **fields),
+        adapter.shader(
+            "roi_pool", threads, OUTPUT=output, TASK=task, input=x.to(adapter.device), output=result, **fields
+        ),
+    )
+    yield result.cpu(), _cpu.roi_pool(x, rois, 0.5, 2, 7, False)[0]
+
+
+@probes("ROI_POOLING", exact=True)
 def _(adapter: Adapter) -> Iterator[Pair]:
-    rois = probed_boxes()[1:3].to(adapter.device)
-    plan, rounded = (torch.empty((2, 6), dtype=dtype, device=adapter.device) for dtype in (torch.int32, torch.float32))
-    sizes = geometry(PROBED_SHAPE, (2, 3, 2, 7), torch.float32) | {"spatial_scale": 0.5, "described_boxes": 2}
-    adapter.run(adapter.shader("roi_pool_plan", 2, input=rois, output=plan, rounded=rounded, **sizes))
-    planned, known = plan.cpu(), noise([0]).new_tensor
-    yield planned[:, [0, 1, 2, 4]], known([[1, 1, 0, 0], [2, 0, 1, 3]])
-    yield planned[:, [3, 5]].view(torch.float32), known([[57, 6], [11, 5]]) / known([7, 2])
-    yield rounded.cpu()[1, :5], known([0, 1, 3, 11, 7])
-
-
-def _probe_forward(adapter: Adapter, with_indices: bool) -> Iterator[Pair]:
-    for dtype in HALF_AND_SINGLE:
-        yield from roi_pool.both_ways(adapter, noise(PROBED_SHAPE, dtype), probed_boxes(), 0.5, 2, 7, with_indices)
-
-
-probes("roi_pool", exact=True)(lambda adapter: _probe_forward(adapter, True))
-probes("ROI_POOLING", exact=True)(lambda adapter: _probe_forward(adapter, False))
+    yield from roi_pool.both_ways(adapter, noise(PROBED_SHAPE), probed_boxes(), 0.5, 2, 7, False)
 
 
 def _probed_indices() -> Tensor:
     return noise((4, 3, 2, 7), torch.uint8).int() // 16 - 1  # many meet in one cell, and some name none
 
 
-def _probe_backward(adapter: Adapter, ordered: bool) -> Iterator[Pair]:
-    for dtype in HALF_AND_SINGLE:
-        grad, rois, indices = noise((4, 3, 2, 7), dtype), probed_boxes(), _probed_indices()
-        sums = _sums(adapter, grad.to(adapter.device), rois, indices.to(adapter.device), PROBED_SHAPE, ordered)
-        yield sums.cpu(), _cpu.roi_pool_backward(grad.float(), rois, indices, PROBED_SHAPE)
-
-
-probes("roi_pool_backward")(lambda adapter: _probe_backward(adapter, False))
-probes("roi_pool_backward_ordered", exact=True)(lambda adapter: _probe_backward(adapter, True))
+@probes("roi_pool_backward")
+def _(adapter: Adapter, input: torch.dtype, ordered: bool) -> Iterator[Pair]:
+    grad, rois, indices = noise((4, 3, 2, 7), input), probed_boxes(), _probed_indices()
+    sums = _sums(adapter, grad.to(adapter.device), rois, indices.to(adapter.device), PROBED_SHAPE, ordered)
+    yield sums.cpu(), _cpu.roi_pool_backward(grad.float(), rois, indices, PROBED_SHAPE)
 
 
 @probes("roi_pool_gather", exact=True)
-def _(adapter: Adapter) -> Iterator[Pair]:
-    for dtype in HALF_AND_SINGLE:
-        yield from roi_pool_gather.both_ways(adapter, noise(PROBED_SHAPE, dtype), probed_boxes(), _probed_indices())
+def _(adapter: Adapter, output: torch.dtype) -> Iterator[Pair]:
+    yield from roi_pool_gather.both_ways(adapter, noise(PROBED_SHAPE, output), probed_boxes(), _probed_indices())

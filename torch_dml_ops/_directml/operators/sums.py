@@ -5,15 +5,22 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from ..runtime.adapter import Adapter, words
+from ..runtime.adapter import LANES, Adapter
+from ..runtime.bridge import Operand, Packed
 from ..runtime.probes import Pair, noise, probes
 from ..runtime.route import output_like
-from .value_scale_2d import by_shader
+from .value_scale_2d import Planes, by_shader
+
+_CLEARED_WORDS = 8  # by a thread, as in clear.hlsl
+
+
+def clearing(adapter: Adapter, target: Operand, words: int) -> Packed:
+    return adapter.shader("clear", -(-words // (LANES * _CLEARED_WORDS)) * LANES, output=target, count=words)
 
 
 def cleared(adapter: Adapter, tensor: Tensor) -> Tensor:
-    if count := words(tensor):
-        adapter.run(adapter.shader("clear", count, output=tensor, count=count))
+    if tensor.numel():
+        adapter.run(clearing(adapter, tensor, (tensor.nbytes + 3) // 4))
     return tensor
 
 
@@ -21,7 +28,7 @@ def narrowed(adapter: Adapter, sums: Tensor, dtype: torch.dtype) -> Tensor:
     if dtype is sums.dtype:
         return sums
     output = output_like(sums, sums.shape, dtype)
-    return by_shader(adapter, sums, [1.0], [0.0], False, output) if sums.numel() else output
+    return by_shader(adapter, sums, [1.0], [0.0], False, output, Planes(1, 1)) if sums.numel() else output
 
 
 @probes("clear", exact=True)

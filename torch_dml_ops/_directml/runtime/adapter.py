@@ -1,12 +1,10 @@
 """Runs programs, which are descriptors or shaders, on one adapter. It checks each on first use, and caches them."""
 
-import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import lru_cache
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._planning.cache import cache_by_bytes
 from . import probes, shader
@@ -18,22 +16,10 @@ from .layout import native
 from .repeat import repeat_our_operators
 
 CACHED_OPERATORS = 512  # about 50 KB each
-SHADER_DTYPES = {torch.float32: 0, torch.float16: 1, torch.uint8: 2}  # as in csrc/shaders/common.hlsli
-_GROUP_SIZE, _GROUPS_PER_ROW = 64, 32768  # likewise
-
-
-def words(tensor: Tensor) -> int:
-    """A shader thread writes one 32-bit word, whatever the dtype."""
-    return (tensor.nbytes + 3) // 4
-
-
-def words_of(shape: Sequence[int], dtype: torch.dtype) -> int:
-    return (math.prod(shape) * dtype.itemsize + 3) // 4
+LANES, _GROUPS_PER_ROW = 64, 32768  # as in csrc/shaders/common.hlsli
 
 
 class Adapter:
-    """Its steps take contiguous tensors."""
-
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.faults: dict[str, str] = {}  # what is wrong with each program that has been used; "" for nothing
@@ -62,25 +48,29 @@ class Adapter:
         return (self._make_plan if self._probing else self._plans)(steps_for, *args)
 
     def shader(self, name: str, threads: int, /, **fields: Any) -> Packed:
-        """A step. `fields` are the shader's buffers and constants, by their names; a buffer left unread may be None."""
-        compiled = shader.load(name)
-        if name not in self._pipelines and not self.faults.get(name):
+        """A step. `fields` are the shader's buffers and constants, by their names; a buffer left unread may be None.
+        Those in capitals choose its variant.
+        """
+        variant = {key: value for key, value in fields.items() if key.isupper()}
+        compiled = shader.load(program := shader.program_of(name, variant))
+        if program not in self._pipelines and not self.faults.get(program):
             try:
-                self._pipelines[name] = self._compiler.pipeline(compiled.code, len(compiled.buffers))
+                self._pipelines[program] = self._compiler.pipeline(compiled.code, len(compiled.buffers))
             except DirectMLError as error:
-                self.faults[name] = f"{name} cannot be created: {error}"
-        if fault := self._fault_of(name):
+                self.faults[program] = f"{program} cannot be created: {error}"
+        if fault := self._fault_of(program, variant):
             raise Broken(fault)
-        groups = -(-threads // _GROUP_SIZE)
+        groups, pipeline = -(-threads // LANES), self._pipelines[program]
+        rows = max(-(-groups // _GROUPS_PER_ROW), 1)
         packed = Step(
-            pipeline=self._pipelines[name].address,
+            pipeline=pipeline.address,
             root_signature=self._compiler.root_signature(len(compiled.buffers)).address,
             inputs=len(compiled.buffers),
             groups_x=min(groups, _GROUPS_PER_ROW),
-            groups_y=-(-groups // _GROUPS_PER_ROW),
-            constants=compiled.layout.pack(*map(fields.__getitem__, compiled.constants)),
+            groups_y=rows,
+            constants=compiled.pack({"threads": threads} | fields),
         )
-        return step([fields[buffer] if buffer else None for buffer in compiled.buffers], packed, self._pipelines[name])
+        return step([fields[buffer] if buffer else None for buffer in compiled.buffers], packed, pipeline)
 
     def operator(
         self,
@@ -91,7 +81,7 @@ class Adapter:
     ) -> Packed | None:
         """A step for the descriptor describe(*args), or None if a shader must stand in."""
         name, operator = self._operator(describe, args)
-        if fault := self._fault_of(name) if operator else self.faults.get(name):
+        if fault := self._fault_of(name, {}) if operator else self.faults.get(name):
             warn_once(f"a shader stands in, because {fault}")
         if fault or not operator:
             return None
@@ -120,22 +110,22 @@ class Adapter:
         self.run(step((), Step(dispatchable=initializer.object.address)))
         return name, operator
 
-    def _fault_of(self, program: str) -> str:
+    def _fault_of(self, program: str, variant: dict[str, Any]) -> str:
         self._unreached.discard(program)
         if program not in self.faults:
             try:
                 self.faults[program] = ""  # while its own probe uses it
-                self.faults[program] = self._probe(program) or self.faults[program]
+                self.faults[program] = self._probe(program, variant) or self.faults[program]
             except BaseException:  # such as Broken, for another program that the probe needs
                 self.faults.pop(program, None)
                 raise
         return self.faults[program]
 
-    def _probe(self, program: str) -> str:
+    def _probe(self, program: str, variant: dict[str, Any]) -> str:
         self._unreached.add(program)
         try:
             self._probing += 1
-            if not probes.passes(program, self):
+            if not probes.passes(program.split()[0], self, variant):
                 return f"{program} gave wrong values in its check"
         except DirectMLError as error:
             return f"{program} failed its check: {error}"

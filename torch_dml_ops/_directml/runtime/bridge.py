@@ -7,6 +7,7 @@ import time
 from array import array
 from collections.abc import Sequence
 from ctypes import byref, c_char_p, c_int32, c_uint32, c_uint64, c_void_p, py_object
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -57,7 +58,14 @@ State = structure(
 )
 
 
-Operand = Tensor | int | None  # an int is a place among the tensors that a `Plan` is called with
+@dataclass(eq=False)
+class Scratch:
+    """Memory for the steps of a `Plan`, which each call allocates."""
+
+    words: int
+
+
+Operand = Tensor | Scratch | int | None  # an int is a place among the tensors that a `Plan` is called with
 
 
 class Packed(NamedTuple):
@@ -79,7 +87,7 @@ def step(operands: Sequence[Operand], fields: Any, owner: Any = None) -> Packed:
     impls, sizes = fields.impls, fields.bytes
     operands = [_aligned(each) if isinstance(each, Tensor) else each for each in operands]
     for i, operand in enumerate(operands):
-        if operand is not None and not isinstance(operand, int):
+        if isinstance(operand, Tensor):
             impls[i], sizes[i] = operand._cdata, operand.nbytes
     return Packed(fields, operands, owner)
 
@@ -88,21 +96,24 @@ class Plan:
     """Steps that are packed once. Calling it records them, with the tensors in the places that they left open."""
 
     def __init__(self, carrier: "Carrier", steps: Sequence[Packed]) -> None:
-        self._record, self.steps = carrier.record, steps
+        self._record, self._device, self.steps = carrier.record, carrier.torch_device, steps
         self._words = array("Q", b"".join([each.step for each in steps]))
         self._open: list[tuple[int, int, int]] = []  # the words of an impl and of its size, and the tensor's place
+        self._scratch = list({x: None for each in steps for x in each.operands if isinstance(x, Scratch)})
         self.nbytes = 0  # of the tensors that it keeps
         for i, each in enumerate(steps):
             for j, operand in enumerate(each.operands):
-                if isinstance(operand, int):
-                    word = i * ctypes.sizeof(Step) // 8 + j
-                    self._open.append((word + Step.impls.offset // 8, word + Step.bytes.offset // 8, operand))
-                elif operand is not None:
+                if isinstance(operand, Tensor):
                     self.nbytes += operand.nbytes
+                elif operand is not None:
+                    word = i * ctypes.sizeof(Step) // 8 + j
+                    place = operand if isinstance(operand, int) else self._scratch.index(operand) - len(self._scratch)
+                    self._open.append((word + Step.impls.offset // 8, word + Step.bytes.offset // 8, place))
 
     def __call__(self, *tensors: Tensor | None) -> None:
         words = self._words[:]  # aligning a view can run this plan again before it is recorded
         bound = [None if tensor is None else _aligned(tensor) for tensor in tensors]
+        bound += [torch.empty(each.words, dtype=torch.int32, device=self._device) for each in self._scratch]
         for impl, size, place in self._open:
             if (tensor := bound[place]) is not None:
                 words[impl], words[size] = tensor._cdata, tensor.nbytes
@@ -122,6 +133,7 @@ class Carrier:
 
     def __init__(self, device: torch.device) -> None:
         layout.check(device)
+        self.torch_device = device
         self._condition = torch.zeros(1, dtype=torch.bool, device="cpu").to(device)
         operands = [torch.zeros(1, dtype=torch.float32, device="cpu").to(device) for _ in range(2)]
         self._operation = py_object(partial(torch.where, self._condition, *operands))

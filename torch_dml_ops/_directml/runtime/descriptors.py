@@ -94,14 +94,11 @@ def floats(values: Sequence[float]) -> Any:
     return array(c_float, values)
 
 
-def tensor(dtype: torch.dtype, sizes: Sequence[int], row_pitch: int = 0) -> Any:
-    """Packed, or with `row_pitch` elements from one row to the next."""
-    stored = [*sizes[:-1], row_pitch or sizes[-1]]
+def tensor(dtype: torch.dtype, sizes: Sequence[int]) -> Any:
     buffer = BufferTensor(
         DataType=_DATA_TYPES[dtype],
         DimensionCount=len(sizes),
         Sizes=array(c_uint32, sizes),
-        Strides=array(c_uint32, [math.prod(stored[i + 1 :]) for i in range(len(sizes))]) if row_pitch else None,
-        TotalTensorSizeInBytes=(math.prod(stored) * dtype.itemsize + 3) // 4 * 4,
+        TotalTensorSizeInBytes=(math.prod(sizes) * dtype.itemsize + 3) // 4 * 4,
     )
     return pointer(TensorDesc(Type=DML_TENSOR_TYPE_BUFFER, Desc=pointer(buffer)))

@@ -18,6 +18,8 @@ _WRAPPERS = (
     *(DispatchKey.FuncTorchBatched, DispatchKey.FuncTorchGradWrapper),
 )
 
+has_true_views = False  # and with them, memory formats
+
 
 def _native(name: str, returns: Any, *arguments: Any) -> Any:
     return PYFUNCTYPE(returns, *arguments)((f"dml_{name}", native))
@@ -30,12 +32,15 @@ _move_into = _native("move_into", None, c_void_p, c_void_p, c_uint64)
 
 def start_true_views(device: torch.device) -> None:
     """From now on tensors report their offsets and memory formats, and all views share their bases' memory."""
+    global has_true_views
     tensor = known_tensor(device)
     for end in "first", "last":
         com.make_writable(_native(f"{end}_replaced_method", c_void_p, c_void_p)(tensor._cdata))
     use_torch()
     _adopt_all(live_tensors())
     native.dml_replace_methods(c_void_p(tensor._cdata))
+    has_true_views = True
+    native.dml_forget_repeats()
 
 
 def live_tensors() -> list[Tensor]:

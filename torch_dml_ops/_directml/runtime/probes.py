@@ -8,14 +8,17 @@ import torch
 from torch import Tensor
 
 Pair = tuple[Tensor, Tensor]  # what the GPU gave, and what is right; both on the CPU
-Probe = TypeVar("Probe", bound=Callable[[Any], Iterable[Pair]])
+Probe = TypeVar("Probe", bound=Callable[..., Iterable[Pair]])
 
 HALF_AND_SINGLE = torch.float16, torch.float32
-PROBES: dict[str, tuple[Callable[[Any], Iterable[Pair]], bool]] = {}
+PROBES: dict[str, tuple[Callable[..., Iterable[Pair]], bool]] = {}
 
 
 def probes(*programs: str, exact: bool = False) -> Callable[[Probe], Probe]:
-    """Registers probe(adapter). Its calls must reach these programs; any others that they reach are checked first."""
+    """Registers probe(adapter, **variant), with the variant's names in small letters.
+
+    Its calls must reach that variant of these programs. Any others that they reach are checked first.
+    """
 
     def register(probe: Probe) -> Probe:
         PROBES.update(dict.fromkeys(programs, (probe, exact)))
@@ -30,7 +33,7 @@ def noise(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.from_numpy(values).to(dtype)
 
 
-def passes(program: str, adapter: Any) -> bool:
+def passes(program: str, adapter: Any, variant: dict[str, Any]) -> bool:
     """Whether each result is within float32's rounding of the sums, and then one rounding to its dtype."""
     probe, exact = PROBES[program]
 
@@ -41,4 +44,4 @@ def passes(program: str, adapter: Any) -> bool:
             rtol, atol = 0, int(expected.dtype is torch.uint8)
         return torch.allclose(actual.double(), expected.double(), *((0, 0) if exact else (rtol, atol)))
 
-    return all(agree(*pair) for pair in probe(adapter))
+    return all(agree(*pair) for pair in probe(adapter, **{key.lower(): value for key, value in variant.items()}))

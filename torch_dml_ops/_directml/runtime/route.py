@@ -1,7 +1,7 @@
 """Decides whether a call runs on the GPU, or goes through the CPU with a warning."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cache, wraps
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar
 
@@ -22,16 +22,23 @@ Args = ParamSpec("Args")
 Result = TypeVar("Result")
 
 
-def output_like(input: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """An empty tensor on the input's device, if DirectML can handle both."""
+def output_like(input: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
+    """An empty tensor on the input's device, if DirectML can handle both. It is contiguous unless it has `strides`."""
     if input.dtype is torch.float64:
         raise Unsupported("DirectML has no float64 for these operators")
-    if input.nbytes > MOST_BYTES or math.prod(shape) * 4 > MOST_BYTES:
-        raise Unsupported("a tensor reaches the limit of 2 GiB")
-    if dtype is torch.float16:  # for which torch-directml's plain empty() dispatches a cast
-        strides = [math.prod(shape[i + 1 :]) for i in range(len(shape))]
-        return torch.empty_strided(shape, strides, dtype=dtype, device=input.device)
+    check_size(input.nbytes, math.prod(shape) * 4)
+    if strides or dtype is torch.float16:  # for which torch-directml's plain empty() dispatches a cast
+        return torch.empty_strided(shape, strides or packed_strides(shape), dtype=dtype, device=input.device)
     return input.new_empty(shape, dtype=dtype)
+
+
+def check_size(*byte_counts: int) -> None:
+    if max(byte_counts) > MOST_BYTES:
+        raise Unsupported("a tensor reaches the limit of 2 GiB")
+
+
+def packed_strides(shape: Sequence[int]) -> list[int]:
+    return [math.prod(shape[i + 1 :]) for i in range(len(shape))]
 
 
 @cache
