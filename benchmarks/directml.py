@@ -1,5 +1,6 @@
 """The DirectML kernels beside stock torch-directml, and what they cost the host."""
 
+import os
 import statistics
 import time
 import warnings
@@ -7,6 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
 
+import device
 import host
 import kernels
 import torch
@@ -102,6 +104,11 @@ def sections(only: str) -> Iterator[str]:
     yield f"Adapter: {torch_directml.device_name(DEVICE.index).rstrip(chr(0))}."
     if only in "Kernels":
         yield f"## Our kernels beside a plain copy\n\n{table(kernels.HEADER, kernels.rows())}"
+    if only in "Common calls":
+        yield f"## Common calls, with patch() and without\n\n{table(device.HEADER, device.rows(models=False))}"
+    if only in "Models" and "SOFTGPU_HLSL" in os.environ:
+        title = "Models: the GPU's time outside convolutions and matrix products"
+        yield f"## {title}\n\n{table(device.HEADER[:-1], device.rows(models=True))}"
     if only in "Host time":
         yield f"## Host time of a cached call\n\n{table(['Call', 'µs', 'Over `x + x`'], host_times())}"
     if only in "Cost of patch()":

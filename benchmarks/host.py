@@ -16,8 +16,8 @@ import torch_dml_ops
 
 os.environ["YOLO_OFFLINE"] = "true"  # or importing Ultralytics reaches for the network
 TINY = "x + x", "int64 x + x", "x.view(-1)", "x[1]"
-WORKS = *TINY, "SGD step", "MobileNetV3", "YOLOv8n", "ViT"
-ROUNDS = 60
+WORKS = *TINY, "SGD step", "AdamW step, changing rate", "MobileNetV3", "YOLOv8n", "ViT"
+ROUNDS = 40
 
 
 def model(name: str) -> torch.nn.Module:
@@ -40,10 +40,14 @@ def prepared(name: str) -> tuple[Callable[[], object], int]:
         x = torch.ones(4, 4, dtype=torch.int64 if "int64" in name else None).to(device)
         return {"x.view(-1)": partial(x.view, -1), "x[1]": lambda: x[1]}.get(name, lambda: x + x), 10
     network = model(name).eval().to(device)
-    if name == "SGD step":
+    if " step" in name:
         for parameter in network.parameters():
             parameter.grad = torch.zeros(parameter.shape).to(device)
-        return torch.optim.SGD(network.parameters(), 0.1, momentum=0.9).step, 1
+        if name == "SGD step":
+            return torch.optim.SGD(network.parameters(), 0.1, momentum=0.9).step, 1
+        optimizer = torch.optim.AdamW(list(network.parameters())[:24])
+        schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.999)
+        return lambda: (optimizer.step(), schedule.step()), 1
     return torch.no_grad()(partial(network, torch.rand(2, 3, 32, 32).to(device))), 1
 
 

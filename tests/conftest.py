@@ -110,9 +110,9 @@ def counters(directml):
     def measure(function):
         function()
         torch.ones(1).to(directml).cpu()  # flushes
-        before = [read(i) for i in range(3)]
+        before = [read(i) for i in range(4)]
         function()
-        return {name: read(i) - before[i] for i, name in enumerate(["dispatches", "uploaded", "read_back"])}
+        return {name: read(i) - before[i] for i, name in enumerate(["dispatches", "uploaded", "read_back", "waits"])}
 
     return measure
 

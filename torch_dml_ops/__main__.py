@@ -11,8 +11,9 @@ from unittest import mock
 import torch
 from torch import Tensor
 
-from . import _backend, _portable
+from . import _backend, _portable, patch
 from ._cpu import core
+from ._directml.runtime.layout import why_untested
 from ._directml.runtime.route import adapter_or_reason
 from ._samples import Sample, samples
 
@@ -56,6 +57,28 @@ def _check(device: torch.device) -> bool:
     return passed
 
 
+def _check_patch() -> bool:
+    import torch_directml
+
+    from ._check import rules
+
+    with patch():
+        if why_untested():  # patch() has warned
+            return True
+        passed = True
+        for index in range(torch_directml.device_count()):
+            print(f"Adapter {index} under patch(), which takes about a minute:", flush=True)
+            passed &= rules.check(device := torch_directml.device(index))
+            _print_faults(device)
+    return passed
+
+
+def _print_faults(device: torch.device) -> None:
+    adapter = adapter_or_reason(device)
+    for fault in filter(None, () if isinstance(adapter, str) else adapter.faults.values()):
+        print(f"  not used: {fault}")
+
+
 def _check_adapters() -> bool:
     try:
         import torch_directml
@@ -70,9 +93,8 @@ def _check_adapters() -> bool:
         adapter = adapter_or_reason(device := torch_directml.device(index))
         print(f"  route: through the CPU, because {adapter}" if isinstance(adapter, str) else f"  route: {adapter}")
         passed &= _check(device)
-        for fault in filter(None, () if isinstance(adapter, str) else adapter.faults.values()):
-            print(f"  not used: {fault}")
-    return passed
+        _print_faults(device)
+    return _check_patch() and passed
 
 
 def main() -> int:

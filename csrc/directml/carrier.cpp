@@ -227,7 +227,7 @@ bool record_natively(Carrier& carrier, const Step* steps, int count) {
   Value values[3];
   for (int i = 0; i < 3; ++i) (values[i] = {{.tensor = carrier.operands[i]}, Value::kTensor}).tensor->retain();
   record(carrier, steps, count, [&] {
-    Stack stack{values, values + 3, values + 3};
+    Stack stack{{values, values + 3, values + 3}};
     carrier.kernel(&carrier.entry, 0, &stack);
     return values->tensor;
   });

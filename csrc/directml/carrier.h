@@ -23,6 +23,7 @@ struct Step {
   const uint32_t* constants;  // kConstants of them
   void* dispatchable;
   uint32_t groups_x, groups_y, inputs, outputs;
+  uint64_t numbers;  // how many of the first constants are floats that the call was given
   Tensor* impls[kBuffers];
   uint64_t bytes[kBuffers];
 };

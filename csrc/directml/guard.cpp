@@ -10,11 +10,12 @@ struct Guard : Counted {
   Kernel stock;    // torch-directml's
   Kernel judge;    // in Python: its first result is defined if the call is inside the envelope
   Kernel outside;  // in Python
-  View* view;      // for a view, in place of the first two
-  const Kernel* (*find_kernel)(void* entry);  // for the fallback: in Python
+  View* view;      // for a view, in place of the first two; otherwise it is tried before `stock`
+  void* finder;    // for the fallback: the operator of `outside`, which gives the kernel for an operator's entry
   int32_t arguments, results;
   int32_t first_written;  // the argument that the first result should be, or -1
   int32_t allocates;      // and does nothing else
+  int32_t leaves_open;    // whether the verdicts are the same for all ordinary floats
   int32_t training;       // the argument without which the later results are empty, or -1
 };
 
@@ -26,7 +27,7 @@ bool judge(const Guard& guard, void* const* op, uint64_t keys, const Value* argu
   Value copies[kMostArguments];
   for (int i = 0; i < guard.arguments; ++i)
     if ((copies[i] = arguments[i]).is_counted()) copies[i].object->retain();
-  Stack stack{copies, copies + guard.arguments, copies + kMostArguments};
+  Stack stack{{copies, copies + guard.arguments, copies + kMostArguments}};
   guard.judge(op, keys, &stack);
   bool inside = copies[0].is_counted();
   for (const Value& result : stack) result.release();
@@ -34,7 +35,7 @@ bool judge(const Guard& guard, void* const* op, uint64_t keys, const Value* argu
 }
 
 bool is_inside(const Guard& guard, void* const* op, uint64_t keys, const Value* arguments) {
-  Signature signature(&guard);
+  Signature signature(&guard, guard.leaves_open);
   // From the last, so that each tensor of a list is held against the `out` after it.
   for (int i = guard.arguments - 1; i >= 0; --i) signature.add(arguments[i]);
   if (!signature.known) return false;
@@ -54,6 +55,7 @@ void replace(Value& result, Tensor* tensor) { result.release(), result.tensor = 
 void run_stock(const Guard& guard, void* const* op, uint64_t keys, Stack* stack) {
   Value* arguments = stack->end() - guard.arguments;
   has_only_allocated &= guard.allocates;
+  if (Tensor* result = guard.view ? guard.view(arguments) : nullptr) return stack->finish(arguments, result);
   bool is_evaluating = guard.training >= 0 && !uint8_t(arguments[guard.training].number);
   int written = guard.first_written < 0 ? 0 : guard.results;
   Tensor* targets[kMostArguments];
@@ -91,22 +93,23 @@ void view_kernel(Counted* functor, void* const* op, uint64_t keys, Stack* stack)
   Tensor* view = guard.view(arguments);
   has_only_allocated = false;
   if (!view) return guard.outside(op, keys, stack);
-  while (stack->last > arguments + 1) (--stack->last)->release();
-  replace(arguments[0], view);
+  stack->finish(arguments, view);
 }
 
 void fallback_kernel(Counted* functor, void* const* op, uint64_t keys, Stack* stack) {
   const Guard& guard = *(Guard*)functor;
-  const Kernel* kernel = guard.find_kernel(*op);
+  Value entry{{.number = int64_t(*op)}, Value::kInt};
+  Stack question{{&entry, &entry + 1, &entry + 1}};
+  guard.outside(&guard.finder, keys, &question);  // through torch, which passes Python's exceptions on
   has_only_allocated = false;
-  (kernel ? *kernel : guard.stock)(op, keys, stack);  // Ctrl-C can leave Python without an answer
+  (*(const Kernel*)entry.number)(op, keys, stack);
 }
 
 }  // namespace
 
 // A kernel for this guard, which lives for ever.
 EXPORT void dml_make_guard(const Guard* fields, Kernel* kernel) {
-  *kernel = {for_ever(*fields), fields->view ? view_kernel : fields->find_kernel ? fallback_kernel : guard_kernel};
+  *kernel = {for_ever(*fields), fields->judge.boxed ? guard_kernel : fields->finder ? fallback_kernel : view_kernel};
 }
 
 EXPORT void dml_keep_kernel(const Kernel* kernel) {

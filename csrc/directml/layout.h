@@ -96,7 +96,7 @@ struct Tensor : Counted {
     kSymbolicOffset = after_destructor(18)
   };
   enum : uint8_t { kCpu = 0, kDirectML = 20 };
-  enum : uint8_t { kFloat16 = 5, kFloat32 };
+  enum : uint8_t { kFloat16 = 5, kFloat32, kFloat64 };
   enum : uint8_t { kIsNumber = 0x80 };
 
   Storage* storage;
@@ -162,7 +162,13 @@ struct List : Counted {
   Vector<Value> items;
 };
 
-using Stack = Vector<Value>;
+struct Stack : Vector<Value> {
+  // Puts a call's one result in the place of its arguments.
+  void finish(Value* arguments, Tensor* result) {
+    while (last > arguments) (--last)->release();
+    *last++ = {{.tensor = result}, Value::kTensor};
+  }
+};
 
 // c10::KernelFunction. With its last two entries null, torch boxes every call.
 struct Kernel {
@@ -192,7 +198,13 @@ struct Torch {
   void (*set_autocast_enabled)(int8_t device_type, bool);
   void (*empty_strided)(Tensor** result, Sizes, Sizes strides, Optional<1> dtype, Optional<1> layout,
                         Optional<2> device, Optional<1> is_pinned);
-  void* dispatcher;
+  int8_t (*default_dtype)();
+  bool (*is_deterministic)(void* context), (*fills_if_deterministic)(void* context);
+  void *dispatcher, *context;
+
+  bool fills_new_memory() const { return is_deterministic(context) && fills_if_deterministic(context); }
+  // All of torch's global settings that an envelope or a repeated route may read.
+  uint64_t settings() const { return default_dtype() << 2 | is_deterministic(context) << 1 | fills_new_memory(); }
 
   Tensor* allocate(int64_t rank, const int64_t* sizes, const int64_t* strides, uint8_t dtype, uint8_t adapter) const {
     Tensor* result;

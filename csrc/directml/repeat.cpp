@@ -1,5 +1,5 @@
-// A call for which Python did nothing but allocate a result and make one recording is repeated without Python, whenever
-// a call has the same signature (see docs/directml.md).
+// For the routes that ask for it: a call for which Python did nothing but allocate a result and make one recording is
+// repeated without Python, whenever a call has the same signature (see docs/directml.md).
 #include <stdlib.h>
 
 #include "../export.h"
@@ -19,6 +19,7 @@ struct Repeater : Counted {
   Kernel python;
   uint64_t plain_keys;  // above autograd, the only dispatch keys that a call may have; otherwise 0
   int32_t arguments;
+  int32_t leaves_open;  // whether the route only hands its floats on to its shaders
 };
 
 struct Repeat {
@@ -28,6 +29,7 @@ struct Repeat {
   Step steps[kMostSteps];  // it owns their programs, and the tensors that it keeps, such as tables
   uint32_t constants[kMostSteps][kConstants];
   int8_t places[kMostSteps][kBuffers], result;
+  int8_t words[kMostNumbers];  // for each open number, its place among the constants of the one step
   int64_t rank, sizes[kMostAxes], strides[kMostAxes];  // of a new result
   uint8_t dtype, adapter;
 
@@ -86,6 +88,11 @@ Repeat*& place_for(uint64_t signature) {
   return *place;
 }
 
+Repeat* find(uint64_t signature) {
+  Repeat* repeat = place_for(signature);
+  return repeat && repeat->signature == signature ? repeat : nullptr;
+}
+
 // Whether the recording is all that the call was. One that left an argument out has worked on a copy of it.
 bool complete(Repeat& repeat, const Value& returned) {
   if (returned.tag != Value::kTensor || !returned.tensor->is_directml()) return false;
@@ -108,7 +115,20 @@ bool complete(Repeat& repeat, const Value& returned) {
   return true;
 }
 
-void serve_and_watch(const Repeater& repeater, uint64_t signature, void* const* op, uint64_t keys, Stack* stack) {
+// Whether each open number is in one constant, and it is plain which. If not, the repeat serves only these numbers.
+bool find_numbers(Repeat& repeat, const Signature& signature) {
+  uint32_t taken = 0;
+  for (int i = 0; i < signature.open; ++i) {
+    uint32_t matches = 0, bits = __builtin_bit_cast(uint32_t, float(signature.numbers[i]));
+    for (uint32_t word = 0; word < repeat.steps->numbers; ++word) matches |= (repeat.constants[0][word] == bits) << word;
+    if (repeat.count > 1 || __builtin_popcount(matches) != 1 || (taken & matches)) return false;
+    taken |= matches, repeat.words[i] = __builtin_ctz(matches);
+  }
+  return true;
+}
+
+void serve_and_watch(const Repeater& repeater, const Signature& call, void* const* op, uint64_t keys, Stack* stack) {
+  uint64_t signature = call.closed();
   discard(watched.recorded);
   watched = {signature};
   for (int i = 0; i < repeater.arguments; ++i)
@@ -118,7 +138,8 @@ void serve_and_watch(const Repeater& repeater, uint64_t signature, void* const* 
   repeater.python(op, keys, stack);
   bool is_alone = has_only_allocated && watched.signature == signature && watched.recorded;
   if (is_alone && complete(*watched.recorded, stack->end()[-1]) && take_turn()) {
-    Repeat *&place = place_for(signature), *evicted = place;
+    if (find_numbers(*watched.recorded, call)) watched.recorded->signature = call.hash;
+    Repeat *&place = place_for(watched.recorded->signature), *evicted = place;
     place = watched.recorded, watched.recorded = evicted;
     give_up_turn();
   }
@@ -128,10 +149,13 @@ void serve_and_watch(const Repeater& repeater, uint64_t signature, void* const* 
 UNWIND_HANDLER(dml_leave_repeat, give_up_turn())
 
 // The result, or null if Python must serve the call. It has the turn, and gives it up.
-[[gnu::noinline]] Tensor* run_again(uint64_t signature, const Value* arguments) {
+[[gnu::noinline]] Tensor* run_again(const Signature& call, const Value* arguments) {
   ON_UNWIND(dml_leave_repeat);
   Tensor* result = nullptr;
-  if (Repeat* repeat = place_for(signature); repeat && repeat->signature == signature) {
+  Repeat* repeat = find(call.hash);
+  for (int i = 0; repeat && i < call.open; ++i)
+    repeat->constants[0][repeat->words[i]] = __builtin_bit_cast(uint32_t, float(call.numbers[i]));
+  if (repeat || (call.open && (repeat = find(call.closed())))) {
     if (repeat->result != kNew) (result = arguments[repeat->result].tensor)->retain();
     else result = torch.allocate(repeat->rank, repeat->sizes, repeat->strides, repeat->dtype, repeat->adapter);
     repeat->for_each_tensor([&](Tensor*& tensor, int8_t place) {
@@ -156,9 +180,10 @@ bool may_repeat(const Repeater& repeater, const Value& argument) {
 void repeat_kernel(Counted* functor, void* const* op, uint64_t keys, Stack* stack) {
   const Repeater& repeater = *(Repeater*)functor;
   Value* arguments = stack->end() - repeater.arguments;
-  Signature signature(functor);
+  Signature signature(functor, repeater.leaves_open);
   signature.add(__atomic_load_n(&era, __ATOMIC_RELAXED));
-  signature.known = !repeater.plain_keys || !(keys & ~repeater.plain_keys);
+  // Python fills new memory, which it must not be asked to do in the middle of a repeat.
+  signature.known = !(repeater.plain_keys && keys & ~repeater.plain_keys) && !torch.fills_new_memory();
   for (int i = repeater.arguments - 1; i >= 0 && signature.known; --i) {
     signature.known = may_repeat(repeater, arguments[i]);
     signature.add(arguments[i]);
@@ -166,11 +191,10 @@ void repeat_kernel(Counted* functor, void* const* op, uint64_t keys, Stack* stac
   has_only_allocated = false;
   if (!signature.known) {
     repeater.python(op, keys, stack);
-  } else if (Tensor* result = take_turn() ? run_again(signature.hash, arguments) : nullptr) {
-    while (stack->last > arguments) (--stack->last)->release();
-    *stack->last++ = {{.tensor = result}, Value::kTensor};
+  } else if (Tensor* result = take_turn() ? run_again(signature, arguments) : nullptr) {
+    stack->finish(arguments, result);
   } else {
-    serve_and_watch(repeater, signature.hash, op, keys, stack);
+    serve_and_watch(repeater, signature, op, keys, stack);
   }
   has_only_allocated = false;  // for a call that this one is a part of
 }

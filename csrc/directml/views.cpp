@@ -13,28 +13,40 @@ constexpr int32_t kNotImplemented = 0x80004001;
 
 bool ready;  // whether tensors report their offsets yet
 
-struct Window : Memory {
+// What the views of one allocation share, so that they all follow when it is exchanged for a larger one.
+struct Handle {
   uint32_t references;
   Memory* allocation;
+  uint64_t capacity, size;  // the allocation's bytes, which are whole words, and those that were asked for
+};
+
+struct Window : Memory {
+  uint32_t references;
+  Handle* handle;
   uint64_t offset, size;
+
+  bool is_whole() const { return !offset && size >= handle->size; }
 
   static int32_t query_interface(Window*, const void*, void** out) { return *out = nullptr, kNoInterface; }
   static uint32_t add_ref(Window* self) { return __atomic_add_fetch(&self->references, 1, __ATOMIC_RELAXED); }
   static uint32_t release(Window* self) {
     if (uint32_t left = __atomic_sub_fetch(&self->references, 1, __ATOMIC_ACQ_REL)) return left;
-    call<uint32_t>(self->allocation, IUnknown::Release);
+    if (!__atomic_sub_fetch(&self->handle->references, 1, __ATOMIC_ACQ_REL))
+      call<uint32_t>(self->handle->allocation, IUnknown::Release), free(self->handle);
     free(self);
     return 0;
   }
   // From the aligned offset before the first element. Only our strided shaders get a window that starts elsewhere.
   template <Slot slot> static int32_t range(Window* self, void** resource, uint64_t* offset, uint64_t* size) {
-    int32_t result = call<int32_t>(self->allocation, slot, resource, offset, size);
+    int32_t result = call<int32_t>(self->handle->allocation, slot, resource, offset, size);
     uint64_t skipped = self->offset % kAlignment;
     *offset += self->offset - skipped, *size = (skipped + self->size + 3) / 4 * 4;
     return result;
   }
   // An allocation moves to and from the host only as a whole.
-  static int32_t transfer(Window*) { return kNotImplemented; }
+  template <Slot slot> static int32_t transfer(Window* self, void* a, void* b, void* c, void* d) {
+    return self->is_whole() ? call<int32_t>(self->handle->allocation, slot, a, b, c, d) : kNotImplemented;
+  }
 };
 
 void* const window_methods[] = {(void*)Window::query_interface,
@@ -43,11 +55,11 @@ void* const window_methods[] = {(void*)Window::query_interface,
                                 (void*)Window::range<Memory::Slot::GetBuffer>,
                                 (void*)Window::range<Memory::Slot::GetCopySource>,
                                 (void*)Window::range<Memory::Slot::GetCopyTarget>,
-                                (void*)Window::transfer,
-                                (void*)Window::transfer};
+                                (void*)Window::transfer<Memory::Slot::Upload>,
+                                (void*)Window::transfer<Memory::Slot::Download>};
 
 Window* window_of(const Tensor* tensor) {
-  Memory* memory = tensor->core->memory;
+  Memory* memory = __atomic_load_n(&tensor->core->memory, __ATOMIC_ACQUIRE);
   return memory && memory->methods == window_methods ? (Window*)memory : nullptr;
 }
 
@@ -70,18 +82,28 @@ uint64_t span_of(const Vector<int64_t>& sizes, const Vector<int64_t>& strides, i
   return bad ? uint64_t{1} << 62 : count ? (last + 1) * item_size : 0;
 }
 
+// A tensor that is alone in its allocation has no handle, and gets one here. Null if it has no memory.
+Handle* handle_of(const Tensor* tensor) {
+  Core* core = tensor->core;
+  Memory* memory = __atomic_load_n(&core->memory, __ATOMIC_ACQUIRE);
+  if (!memory || memory->methods == window_methods) return memory ? ((Window*)memory)->handle : nullptr;
+  uint64_t capacity = size_of(memory), span = span_of(core->sizes, core->strides, core->item_size);
+  auto* handle = (Handle*)malloc(sizeof(Handle));
+  auto* window = (Window*)malloc(sizeof(Window));
+  *handle = {1, memory, capacity, capacity - span < 4 ? span : capacity};  // it takes over the core's reference
+  *window = {{window_methods}, 1, handle, 0, span};
+  if (__atomic_compare_exchange_n(&core->memory, &memory, window, false, __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE))
+    return handle;
+  return free(handle), free(window), handle_of(tensor);  // another thread was first
+}
+
 // Puts the core's first element `offset` bytes into the allocation.
-void place(Core* core, Memory* allocation, uint64_t offset) {
-  uint64_t span = span_of(core->sizes, core->strides, core->item_size);
-  Memory *old = core->memory, *memory = allocation;
-  if (!allocation) return;
-  call<uint32_t>(allocation, IUnknown::AddRef);
-  if (offset || span != size_of(allocation)) {
-    memory = (Window*)malloc(sizeof(Window));
-    *(Window*)memory = {{window_methods}, 1, allocation, offset, span};
-  }
-  core->memory = memory;
-  if (old) call<uint32_t>(old, IUnknown::Release);
+void place(Core* core, Handle* handle, uint64_t offset) {
+  if (!handle) return;
+  __atomic_add_fetch(&handle->references, 1, __ATOMIC_RELAXED);
+  auto* window = (Window*)malloc(sizeof(Window));
+  *window = {{window_methods}, 1, handle, offset, span_of(core->sizes, core->strides, core->item_size)};
+  if (Memory* old = __atomic_exchange_n(&core->memory, window, __ATOMIC_ACQ_REL)) call<uint32_t>(old, IUnknown::Release);
 }
 
 struct Numbers : Vector<int64_t> {
@@ -101,13 +123,13 @@ bool are_numbers(const Value& list) {
 
 Tensor* make_view(Tensor* base, const Vector<int64_t>& sizes, const Vector<int64_t>& strides, uint64_t offset) {
   if (!ready || !base->is_directml()) return nullptr;
-  Memory* allocation = allocation_of(base);
+  Handle* handle = handle_of(base);
   uint64_t span = span_of(sizes, strides, base->core->item_size);
   Core* core;
-  if ((span && offset + span > size_of(allocation)) || call<int32_t>(base->core, Core::Slot::Clone, &core) < 0)
+  if ((span && offset + span > (handle ? handle->capacity : 0)) || call<int32_t>(base->core, Core::Slot::Clone, &core) < 0)
     return nullptr;
   call<int32_t>(core, Core::Slot::SetGeometry, &sizes, &strides);
-  place(core, allocation, offset);
+  place(core, handle, offset);
   Tensor* view = torch.shallow_copy(base);  // an inference tensor if the base is one
   call<uint32_t>(view->core, IUnknown::Release);
   view->core = core;
@@ -187,12 +209,13 @@ void* symbolic_storage_offset(void* first, void* second) {
 }  // namespace
 
 Memory* allocation_of(const Tensor* tensor) {
-  return is_partial(tensor) ? window_of(tensor)->allocation : tensor->core->memory;
+  Memory* memory = __atomic_load_n(&tensor->core->memory, __ATOMIC_ACQUIRE);
+  return memory && memory->methods == window_methods ? ((Window*)memory)->handle->allocation : memory;
 }
 
-uint64_t offset_of(const Tensor* tensor) { return is_partial(tensor) ? window_of(tensor)->offset : 0; }
+uint64_t offset_of(const Tensor* tensor) { return window_of(tensor) ? window_of(tensor)->offset : 0; }
 
-bool is_partial(const Tensor* tensor) { return window_of(tensor); }
+bool is_partial(const Tensor* tensor) { return window_of(tensor) && !window_of(tensor)->is_whole(); }
 
 Tensor* empty_view(Tensor* tensor) {
   Numbers sizes(1), strides(1);
@@ -227,6 +250,15 @@ EXPORT Tensor* dml_as_strided(const Value* arguments) {
   return make_view(base, Numbers(arguments[1]), Numbers(arguments[2]), offset.number * base->core->item_size);
 }
 
+// For any dtype but float32, torch-directml's empty() dispatches a cast, which its empty_strided() does not.
+EXPORT Tensor* dml_empty(const Value* arguments) {
+  if (arguments[1].tag != Value::kInt || arguments[1].number == Tensor::kFloat32 || !are_numbers(arguments[0]))
+    return nullptr;
+  Numbers sizes(arguments[0]), strides(sizes.size());
+  for (int64_t i = sizes.size() - 1, stride = 1; i >= 0; --i) strides[i] = stride, stride *= sizes[i] ? sizes[i] : 1;
+  return torch.allocate(sizes.size(), sizes.first, strides.first, arguments[1].number, arguments[3].number >> 8);
+}
+
 // With any tensor. The first call gives the entries that the second writes to, which Python makes writable in between.
 EXPORT void** dml_first_replaced_method(const Tensor* tensor) { return tensor->methods + Tensor::kIsContiguous; }
 EXPORT void** dml_last_replaced_method(const Tensor* tensor) { return tensor->methods + Tensor::kSymbolicOffset; }
@@ -244,17 +276,27 @@ EXPORT void dml_replace_methods(const Tensor* tensor) {
 EXPORT Memory* dml_allocation(const Tensor* tensor) { return allocation_of(tensor); }
 EXPORT int32_t dml_is_partial(const Tensor* tensor) { return is_partial(tensor); }
 EXPORT uint64_t dml_capacity(const Tensor* tensor) { return size_of(allocation_of(tensor)); }
+EXPORT uint64_t dml_size(const Tensor* tensor) { return handle_of(tensor) ? handle_of(tensor)->size : 0; }
+
+// The tensor, with all its views, takes the other's allocation, and the other takes the old one.
+EXPORT void dml_exchange(const Tensor* tensor, const Tensor* other) {
+  Handle *ours = handle_of(tensor), *theirs = handle_of(other);
+  if (!ours) return place(tensor->core, theirs, 0);
+  Handle old = *ours;
+  ours->allocation = theirs->allocation, ours->capacity = theirs->capacity, ours->size = theirs->size;
+  theirs->allocation = old.allocation, theirs->capacity = old.capacity, theirs->size = old.size;
+}
 
 // Moves a tensor into the allocation of another, `offset` bytes after that one's first element.
 EXPORT void dml_move_into(const Tensor* tensor, const Tensor* other, uint64_t offset) {
-  place(tensor->core, allocation_of(other), offset_of(other) + offset);
+  place(tensor->core, handle_of(other), offset_of(other) + offset);
 }
 
 // Turns a view that torch-directml made, if it is a copy, into a true one.
 EXPORT void dml_adopt(const Tensor* tensor) {
   Core* core = tensor->core;
   WayBack* way_back = core->way_back;
-  if (!way_back) return dml_move_into(tensor, tensor, 0);
+  if (!way_back) return;
   dml_adopt(way_back->base);
   dml_move_into(tensor, way_back->base, way_back->offset * core->item_size);
   call<int32_t>(core, Core::Slot::Attach, nullptr);

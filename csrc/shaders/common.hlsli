@@ -22,12 +22,16 @@ uint take(inout uint rest, uint size) {
   return all - rest * size;
 }
 
-float read_input(uint i, uint dtype) {
-  uint word = input[i >> dtype];
+// Element i, from the word that holds it.
+float decode(uint word, uint i, uint dtype) {
   return dtype == FLOAT32   ? asfloat(word)
          : dtype == FLOAT16 ? f16tof32((word >> (i & 1) * 16) & 0xffff)
                             : float((word >> (i & 3) * 8) & 0xff);
 }
+
+// A macro, because a buffer cannot be an argument.
+#define READ(buffer, i, dtype) decode(buffer[(i) >> (dtype)], i, dtype)
+float read_input(uint i, uint dtype) { return READ(input, i, dtype); }
 
 // value >> bits, with ties to even.
 uint shift_rounded(uint value, uint bits) { return (value + (1u << (bits - 1)) - 1 + ((value >> bits) & 1)) >> bits; }
@@ -46,10 +50,17 @@ uint encode(float value, uint dtype) {
   return dtype == FLOAT32 ? asuint(value) : dtype == FLOAT16 ? nearest_half(value) : uint(clamp(value, 0, 255) + 0.5);
 }
 
-// Other threads may be writing the rest of the word.
+// Other threads may be writing the rest of the word, but not this part.
 void write_word(uint at, uint bits, uint mask) {
   [branch] if (mask == NONE) output[at] = bits;
   else InterlockedXor(output[at], (output[at] & mask) ^ bits);
+}
+
+// Of one float.
+#define WRITE(buffer, i, value, dtype) { \
+  uint place = i, bits = encode(value, dtype), shift = (place & 1) * 16; \
+  [branch] if (dtype == FLOAT32) buffer[place] = bits; \
+  else InterlockedXor(buffer[place / 2], (((buffer[place / 2] >> shift) ^ bits) & 0xffff) << shift); \
 }
 
 // There is no atomic float add.

@@ -11,7 +11,6 @@ import pytest
 from support import ROOT
 
 from torch_dml_ops._cpu import core
-from torch_dml_ops._directml.aten import elementwise, reduce
 from torch_dml_ops._directml.runtime import adapter, bridge, com, d3d12, descriptors, device, dispatch, layout
 
 pytestmark = pytest.mark.toolchain
@@ -154,8 +153,5 @@ def test_against_microsofts_headers(counters, tmp_path):
 
 def test_the_shaders_constants():
     common = (ROOT / "csrc/shaders/common.hlsli").read_text()
-    for name, numbers in ("elementwise", elementwise.Operation), ("reduce", reduce.Reduction):
-        source = (ROOT / f"csrc/shaders/aten/{name}.hlsl").read_text()
-        assert all(re.search(rf"\b{each.name} = {each.value}\b", source) for each in numbers)
     assert f"#define LANES {adapter.LANES}\n" in common
     assert f"({adapter._GROUPS_PER_ROW} * LANES)" in common

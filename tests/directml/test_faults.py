@@ -6,12 +6,13 @@ import warnings
 
 import pytest
 import torch
+import torch.nn.functional as F
 import torchvision
 from support import ROOT, SAMPLES, programs_of
 
 import torch_dml_ops as dml
 from torch_dml_ops.__main__ import _results
-from torch_dml_ops._directml.aten import indexed, max_pool, reduce, scatter_add  # noqa: F401 (probes)
+from torch_dml_ops._directml.aten import indexed, max_pool, nll, optimizers, rows, scatter_add  # noqa: F401 (probes)
 from torch_dml_ops._directml.runtime import bridge, descriptors, route, shader
 from torch_dml_ops._directml.runtime.adapter import Adapter
 from torch_dml_ops._directml.runtime.com import DirectMLError
@@ -22,6 +23,9 @@ SAMPLERS = "deformable_attention", "deform_conv2d", "grid_sample"
 NEEDED_BY = {
     "clear": ["roi_pool_backward", "ROI_POOLING", *SAMPLERS],
     "roi_align_plan": ["roi_align", "roi_align_backward"],
+    "totals": ["norms"],
+    "pointwise": ["norms"],
+    "indexed": ["scatter_add"],
     "roi_pool": ["ROI_POOLING"],
     "roi_pool_plan": ["ROI_POOLING", "roi_pool"],
 }
@@ -43,7 +47,17 @@ def run_everything(device):
         x = SAMPLES[0].input[:, :2, :2, :2].to(device)
         results.append(torch.grid_sampler_2d(x, x, 0, 0, False).cpu())
         results.append(torchvision.ops.deform_conv2d(x, x, torch.ones(1, 2, 1, 1).to(device)).cpu())
-        results += [values[index].cpu(), index.argmax().cpu(), torch.max_pool2d(values.view(1, 2, 2), 2).cpu()]
+        results += [x.softmax(1).cpu(), x.mean(1).cpu(), F.group_norm(x, 1).cpu(), (x + 1).cpu()]
+        results.append(F.nll_loss(x.reshape(4, 4), index).cpu())
+        value, grad = values.clone(), values.clone()
+        options = {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False, "maximize": False}
+        torch._fused_sgd_([value], [grad], [], lr=0.5, is_first_step=False, **options)
+        results += [
+            value.cpu(),
+            values[index].cpu(),
+            index.argmax().cpu(),
+            torch.max_pool2d(values.view(1, 2, 2), 2).cpu(),
+        ]
     return results
 
 

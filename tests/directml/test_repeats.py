@@ -1,11 +1,16 @@
 """A call like an earlier one runs no Python of ours, and is still a call of its own."""
 
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
-from support import python_entered
+from support import SAMPLES, python_entered
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
+
+from torch_dml_ops._directml.runtime.repeat import REPEATED
 
 ops = torch.ops.dml
 CALLS = {
@@ -45,6 +50,21 @@ def test_it_runs_no_python_and_gives_a_new_result(upload, call, mode):
         files = [code.co_filename for code in entered]
         assert not [name for name in files if "_directml" in name or "operator.py" in name]
         torch.testing.assert_close([each.cpu() for each in results], [call(*each) for each in host])
+
+
+@pytest.mark.parametrize("sample", [x for x in SAMPLES if x.op._opname in REPEATED], ids=lambda sample: sample.name)
+def test_a_repeat_follows_values_numbers_and_settings(directml, request, sample):
+    def varied(value, turn):
+        return (
+            value * (1, 1, 1, 0.5, 1.5, 1, 1)[turn] if type(value) is float and "resample" not in sample.name else value
+        )
+
+    request.addfinalizer(lambda: (torch.set_default_dtype(torch.float32), torch.use_deterministic_algorithms(False)))
+    for turn in range(7):
+        torch.set_default_dtype(torch.float64 if turn == 5 else torch.float32)
+        torch.use_deterministic_algorithms(turn == 6)
+        call, x = replace(sample, rest=tree_map(partial(varied, turn=turn), sample.rest)), sample.input.roll(turn)
+        torch.testing.assert_close(call(x.to(directml)).cpu(), call(x))
 
 
 @each_call

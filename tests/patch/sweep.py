@@ -6,10 +6,11 @@ import warnings
 from functools import partial
 
 import torch
-from agreement import HELD, Unheld, difference, on_host, strided
 from torch.testing._internal.common_methods_invocations import op_db
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_dml_ops._check.agreement import HELD, TOLERANCES, Unheld, difference, on_host, strided
 
 DTYPES = torch.float32, torch.float16, torch.float64, torch.int64, torch.int32, torch.uint8, torch.bool
 # Their results are memory that nothing has written.
@@ -72,6 +73,8 @@ def outcome(info, case, device, widen=False, gain=1):
         return moved.detach().requires_grad_(tensor.requires_grad)
 
     args, options = tree_map_only(torch.Tensor, leaf, ((sample.input, *sample.args), sample.kwargs))
+    if widen and info.name == "_softmax_backward_data":  # it is also told its input's dtype
+        args = *args[:-1], args[0].dtype
     torch.manual_seed(0)
     results = tree_leaves(info.op(*args, **options | ({"device": device} if "device" in options else {})))
     roots, leaves = ([x for x in tree_leaves(tree) if getattr(x, "requires_grad", False)] for tree in (results, args))
@@ -119,22 +122,23 @@ def _is_the_cpus_error(group, case, found, expected):
         return (found[0] - outcome(info, case, "cpu", widen=True)[0].clamp(0, 255)).abs().max() < 0.501
     if dtype not in (torch.float16, torch.float32):
         return False
+    case, expected = (case[0], "contiguous"), outcome(info, (case[0], "contiguous"), "cpu")
     exact = [a.to(b.dtype) for a, b in zip(outcome(info, case, "cpu", widen=True), expected, strict=True)]
     if not difference(found, exact, typical=torch.max if dtype is torch.float16 else torch.median):
         return True
-    # In float16 each step is rounded, and large terms can then cancel. Two things show how far: the CPU's own error,
-    # and what one rounding of the inputs does to the exact result.
-    nudged = outcome(info, case, "cpu", widen=True, gain=1 - 2**-10) if dtype is torch.float16 else None
-    return bool(nudged) and all(map(_is_about_as_near, found, expected, exact, nudged))
+    # Each step is rounded, and large terms can then cancel. Two things show how far: the CPU's own error, and what one
+    # rounding of the inputs does to the exact result.
+    nudged = outcome(info, case, "cpu", widen=True, gain=1 - torch.finfo(dtype).eps)
+    return all(map(_is_about_as_near, found, expected, exact, nudged))
 
 
 def _is_about_as_near(ours, theirs, exact, nudged):
     if not difference([ours], [theirs]):
         return True
-    if (ours.shape, ours.dtype) != (theirs.shape, torch.float16):
+    if (ours.shape, ours.dtype) != (theirs.shape, theirs.dtype) or not ours.is_floating_point():
         return False
     most = 4 * max((each - exact).nan_to_num(0, 0, 0).abs().max().item() for each in (theirs, nudged))
-    return (ours.isclose(theirs, 5e-3, 0, equal_nan=True) | ours.isclose(exact, 0, most)).all()
+    return (ours.isclose(theirs, TOLERANCES[ours.dtype], 0, equal_nan=True) | ours.isclose(exact, 0, most)).all()
 
 
 def in_place(info, *args, **options):

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 LAST, LAST_3D = torch.channels_last, torch.channels_last_3d
@@ -58,3 +59,31 @@ def test_a_training_step(patched, layer):
         return y.cpu(), x.grad.cpu(), model.cpu().state_dict()
 
     torch.testing.assert_close(step(patched), step("cpu"), rtol=1e-4, atol=1e-4)
+
+
+LAYERS = {
+    "conv2d": lambda x: F.conv2d(x, x[:, :, :2, :2].contiguous()),
+    "conv2d's weight": lambda x: F.conv2d(x.contiguous(), x, padding=1),
+    "conv_transpose2d": lambda x: F.conv_transpose2d(x, x.transpose(0, 1).contiguous()),
+    "max_pool2d": lambda x: F.max_pool2d(x, 2),
+    "avg_pool2d": lambda x: F.avg_pool2d(x, 2),
+    "adaptive_avg_pool2d": lambda x: F.adaptive_avg_pool2d(x, 2),
+    "batch_norm": lambda x: F.batch_norm(x, *x[0, :, :2, 0].abs().t().contiguous()),
+    "group_norm": lambda x: F.group_norm(x, 2),
+    "reflect": lambda x: F.pad(x, [1] * 4, "reflect"),
+    "pixel_shuffle": lambda x: F.pixel_shuffle(x.repeat(1, 2, 1, 1).contiguous(memory_format=torch.channels_last), 2),
+    "interpolate": lambda x: F.interpolate(x, scale_factor=2),
+    "abs": torch.abs,
+    "isnan": torch.isnan,
+    "an empty out": lambda x: torch.exp(x, out=x.new_empty(0)),
+    "where": lambda x: torch.where(x > 0, x, 1),
+    "through the CPU": torch.lgamma,
+}
+
+
+@pytest.mark.filterwarnings("ignore:torch_dml_ops.*lgamma goes through the CPU")
+@pytest.mark.parametrize("call", LAYERS.values(), ids=LAYERS)
+def test_a_result_has_the_cpus_strides(patched, call):
+    x = torch.randn(2, 4, 6, 5).contiguous(memory_format=torch.channels_last)
+    for _ in range(3):
+        torch.testing.assert_close(call(x.to(patched)).cpu(), call(x), check_stride=True, atol=1e-4, rtol=1e-4)

@@ -5,9 +5,10 @@ import math
 
 import pytest
 import torch
-from agreement import difference, on_host
 from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from torch_dml_ops._check.agreement import difference, on_host
 
 ACTIVATIONS = [
     *(nn.ELU(), nn.Hardshrink(), nn.Hardsigmoid(), nn.Hardtanh(), nn.Hardswish(), nn.LeakyReLU(), nn.LogSigmoid()),
@@ -30,11 +31,10 @@ SHARES = SCORES.flip(1).softmax(1)
 LOSSES = [
     *((loss(), SHARES) for loss in (nn.L1Loss, nn.MSELoss, nn.SmoothL1Loss, nn.HuberLoss, nn.BCEWithLogitsLoss)),
     *((loss(), SHARES) for loss in (nn.PoissonNLLLoss, nn.MultiLabelSoftMarginLoss, nn.CrossEntropyLoss)),
-    *((loss(), CLASSES) for loss in (nn.NLLLoss, nn.CrossEntropyLoss, nn.MultiMarginLoss)),
+    *((loss(), CLASSES) for loss in (nn.NLLLoss, nn.CrossEntropyLoss)),
     *((loss(), SCORES.flip(0).sign()) for loss in (nn.SoftMarginLoss, nn.HingeEmbeddingLoss)),
     (nn.CrossEntropyLoss(SHARES[0], label_smoothing=0.1), CLASSES),
     (nn.KLDivLoss(reduction="batchmean"), SHARES),
-    (nn.MultiLabelMarginLoss(), torch.tensor([[3, 0, -1, 1]] * 5)),
     (nn.GaussianNLLLoss(), SHARES, SHARES),
     (nn.MarginRankingLoss(), SHARES, SCORES.flip(0).sign()),
     (nn.CosineEmbeddingLoss(), SHARES, torch.tensor(SIGNS)),
@@ -113,4 +113,4 @@ def test_nan_spreads_as_on_the_cpu(patched, layer):
 def test_relu_keeps_nan_in_one_dispatch(patched, counters):
     x = torch.tensor([math.nan, -1, 2]).to(patched)
     assert not difference(on_host(x.relu()), [x.cpu().relu()])
-    assert counters(x.relu) == {"dispatches": 1, "uploaded": 0, "read_back": 0}
+    assert counters(x.relu) == {"dispatches": 1, "uploaded": 0, "read_back": 0, "waits": 0}

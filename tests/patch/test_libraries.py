@@ -159,6 +159,34 @@ def test_compile(load):
     torch.testing.assert_close(output, compiled(value, SHAPES, *others))
 
 
+@pytest.mark.parametrize("strict", [True, False])
+def test_an_exported_program_has_the_librarys_code(load, strict):
+    (value, _, *others), function = inputs(), load()
+
+    class Model(torch.nn.Module):
+        def forward(self, value, locations, weights):
+            return function(value, SHAPES, locations, weights)
+
+    with dml.patch():
+        program = torch.export.export(Model(), (value, *others), strict=strict)
+    assert "grid_sample" in str(program.graph)
+    assert "dml" not in program.graph_module.code.replace("dml_ops", "")
+
+
+def test_fx_traces_the_librarys_code(load):
+    function = load()
+
+    def outcome():
+        try:
+            return torch.fx.symbolic_trace(lambda value, where, weights: function(value, SHAPES, where, weights)).code
+        except torch.fx.proxy.TraceError as error:
+            return str(error)
+
+    expected = outcome()
+    with dml.patch():
+        assert outcome() == expected
+
+
 def test_on_directml(load, directml):
     (value, shapes, *others), function = inputs(), load()
 

@@ -267,7 +267,7 @@ def test_a_chain_of_views_costs_no_memory_and_no_work(patched, counters):
         assert (x.storage_offset(), memory.allocation(x)) == (2000, memory.allocation(whole))
 
     whole = torch.zeros(50_000).to(patched)
-    assert counters(chain) == {"dispatches": 0, "uploaded": 0, "read_back": 0}
+    assert counters(chain) == {"dispatches": 0, "uploaded": 0, "read_back": 0, "waits": 0}
 
 
 def test_two_threads_write_to_their_own_rows(patched):

@@ -43,6 +43,7 @@ def test_samples_with_every_operator_forced_through_the_cpu(patched):
     options = "--most=2", "--dtype=float16", "--jobs=1"
     done = run_python(ROOT / "scripts/check_operators.py", *options, env=os.environ | {FORCE_VARIABLE: names})
     assert re.search(r"\b\d{3,} samples: 0 wrong, 0 abort", done.stdout), done.stdout + done.stderr
+    assert done.returncode == 0, done.stdout[-3000:]
 
 
 @pytest.mark.slow

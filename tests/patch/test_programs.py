@@ -44,6 +44,13 @@ def evaluate(line, d):
     return eval(compile(ast.Expression(last.value), "program", "eval"), names)
 
 
+@pytest.fixture(autouse=True)
+def restore_settings():
+    yield
+    torch.use_deterministic_algorithms(False)
+    torch.set_default_dtype(torch.float32)
+
+
 @pytest.mark.parametrize("line", LINES, ids=range(len(LINES)))
 def test_program(patched, line):
     try:

@@ -4,12 +4,16 @@ import dataclasses
 import os
 import runpy
 from collections import Counter
+from functools import partial
 
-import calls
 import pytest
 import torch
+import torch.nn.functional as F
 from support import ROOT, python_entered, run_python
+from torch.utils._pytree import tree_map
 
+from torch_dml_ops._check import trials
+from torch_dml_ops._check.agreement import difference
 from torch_dml_ops._directml.runtime import fallback, layout
 from torch_dml_ops._patch.call import outs
 
@@ -17,8 +21,6 @@ pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:torch_dml
 aten = torch.ops.aten
 COUNT = max(int(os.environ.get("EXAMPLES", 150)) // 10, 3)  # calls of each operator
 FAMILIES = sorted(path.stem for path in (ROOT / "torch_dml_ops/_patch/rules").glob("[!_]*.py"))
-# These have no values to compare, or no kernel on the CPU. Tests in this folder call them by name or through a layer.
-NOT_GENERATED = "empty", "empty_strided", "_to_sparse", "set_.source_Storage", "_thnn_fused_"
 
 
 @pytest.fixture
@@ -41,7 +43,26 @@ def test_no_rule_takes_the_derivative_from_a_composite(rules):
     has_kernel = torch._C._dispatch_has_kernel_for_dispatch_key
     differentiable = {op: rule for op, rule in rules.table().items() if not outs(op)}
     composites = [rule for op, rule in differentiable.items() if has_kernel(op.name(), "CompositeImplicitAutograd")]
-    assert all(rule.borrowed or rule.ops is aten._scaled_dot_product_attention_math.default for rule in composites)
+    known = "_scaled_dot_product_attention_math", "l1_loss", "max_pool2d", "group_norm", "rms_norm"
+    known += "silu_backward", "mish_backward"  # autograd calls these only where it needs no derivative
+    assert {rule.ops._opname for rule in composites if not rule.borrowed} == set(known)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [F.l1_loss, lambda x, y: F.max_pool2d(x * y, 2), lambda x, y: F.group_norm(x, 3) * y],
+    ids=["l1_loss", "max_pool2d", "group_norm"],
+)
+def test_those_above_autograd_have_their_derivatives(patched, call):
+    def gradients(device):
+        torch.manual_seed(0)
+        leaves = [torch.randn(2, 3, 4, 4).to(device) for _ in range(2)]
+        for _ in range(3):  # so that a repeat is at hand
+            call(*leaves)
+        output = call(*(each.requires_grad_() for each in leaves))
+        return [each.cpu() for each in torch.autograd.grad(output.square().sum(), leaves)]
+
+    torch.testing.assert_close(gradients(patched), gradients("cpu"))
 
 
 def test_a_second_rule_is_an_error(rules, monkeypatch):
@@ -53,6 +74,12 @@ def test_a_second_rule_is_an_error(rules, monkeypatch):
 def test_the_page_of_rules_is_current(rules):
     page = runpy.run_path(str(ROOT / "scripts/write_rules.py"))["page"]()
     assert page == (ROOT / "docs/rules.md").read_text("utf-8"), "run scripts/write_rules.py"
+
+
+def faults(op, device, count, dtype=None):
+    """How many calls ran, and what was wrong with any."""
+    ran = list(trials.trials(op, count, dtype))
+    return len(ran), [wrong for each in ran if (wrong := trials.fault(*each, device))]
 
 
 def verdicts_of(rule, op, monkeypatch):
@@ -74,53 +101,101 @@ def test_generated_calls(rules, patched, monkeypatch, family):
     problems = []
     for rule in getattr(rules, family).RULES:
         for op in rule.operators():
-            if op.namespace != "aten" or op.name()[6:].startswith(NOT_GENERATED):
+            if not trials.is_generated(op):
                 continue
             with monkeypatch.context() as context:
                 verdicts = verdicts_of(rule, op, context) if rule.stock else None
-                ran, faults = calls.faults(op, patched, max(COUNT * 3, 30) if rule.stock else COUNT)
-            problems += [f"{op}: {each}" for each in faults] + [f"{op} has no call in calls.py"] * (not ran)
+                ran, found = faults(op, patched, max(COUNT * 2, 10) if rule.stock else COUNT)
+                found += faults(op, patched, 24, next(iter(rule.stock.dtypes)))[1] if rule.stock else []
+            problems += [f"{op}: {each}" for each in found] + [f"{op} has no call in calls.py"] * (not ran)
             if verdicts is not None and not (verdicts["inside"] and verdicts["outside"]):
                 problems.append(f"{op} was tried on one side of its envelope: {verdicts}")
     assert not problems, "\n".join(problems)
 
 
 @pytest.mark.slow
-def test_float16_inside_the_envelopes_of_an_adapter_that_overflows(rules, patched, monkeypatch):
-    """The test device saturates, so these kernels would otherwise never meet float16."""
-    from torch_dml_ops._patch import envelope
+@pytest.mark.parametrize("vendor", ["amd", "intel"])
+def test_products_and_convolutions_with_a_vendors_shaders(counters, vendor):
+    options = "-qx", "-p", "no:cacheprovider", __file__, "-k", "test_generated_calls and (products or convolution)"
+    done = run_python("-m", "pytest", *options, env=os.environ | {"SOFTGPU_VENDOR": vendor, "EXAMPLES": "30"})
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    assert "2 passed" in done.stdout
 
-    monkeypatch.setitem(envelope._saturating, patched, False)
-    monkeypatch.setitem(calls.EDGES, torch.float16, [0.0, 1.0])
-    layout.native.dml_forget_verdicts()
-    try:
-        ops = [op for op, rule in rules.table().items() if rule.stock and rule.stock.may_overflow]
-        assert not [(op, each) for op in ops for each in calls.faults(op, patched, 3 * COUNT, torch.float16)[1]]
-    finally:
-        layout.native.dml_forget_verdicts()
+
+def with_other_numbers(value, turn):
+    """Across the places where a route might branch: 0.5, 0, and what float16 holds."""
+    return value * (1, 1, 0.9, 2.7, -1, 1e5)[turn] if type(value) is float else value
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_repeat_rests_on_nothing_but_its_call(rules, patched, request, family):
+    """Each call again and again, with other values, numbers and settings."""
+    from torch_dml_ops._patch.rule import Repeated
+
+    request.addfinalizer(lambda: torch.set_default_dtype(torch.float32))
+    problems = []
+    ops = [op for rule in getattr(rules, family).RULES if isinstance(rule, Repeated) for op in rule.operators()]
+    for trial, like, _ in (each for op in ops for each in trials.trials(op, max(COUNT // 3, 2))):
+        given = trial.args, trial.options
+        for turn, dtype in enumerate([torch.float32] * 6 + [torch.float16, torch.float64]):
+            trial.turn, numbers = turn, partial(with_other_numbers, turn=turn % 6 if family != "resizes" else 0)
+            trial.args, trial.options = tree_map(numbers, given)
+            torch.set_default_dtype(dtype)
+            try:
+                like = like and trial.run("cpu")
+                expected = trial.run("cpu", like)
+            except Exception:
+                continue
+            else:
+                problems += filter(None, [trials.fault(trial, like, expected, patched)])
+            finally:
+                torch.set_default_dtype(torch.float32)
+    assert not problems, "\n".join(problems)
+
+
+def test_zeros_would_fail_every_rule_with_a_float_result(rules):
+    def has_floats(results):
+        return any(torch.is_tensor(x) and x.is_floating_point() and x.nan_to_num().any() for x in results)
+
+    def zeroed(x):
+        return torch.zeros_like(x) if torch.is_tensor(x) and x.is_floating_point() else x
+
+    passed = []
+    for op in filter(trials.is_generated, rules.table()):
+        count = len(op._schema.returns) or None  # the arguments' memory follows the results
+        results = [each[:count] for *_, each in trials.trials(op, 3) if has_floats(each[:count])]
+        passed += [op] * bool(results and not any(difference(list(map(zeroed, each)), each) for each in results))
+    assert not passed
+    for dtype in torch.float32, torch.float16:
+        softmax = torch.randn(50_000).softmax(0).to(dtype)
+        assert difference([torch.zeros_like(softmax)], [softmax])
 
 
 @pytest.mark.parametrize(
     ("op", "wider"),
     [
-        (aten.gelu_backward.grad_input, {"strided": ["self", "grad_output"]}),
+        (aten.avg_pool2d.default, {"when": None}),
         (aten.mul.out, {"dtypes": [torch.float32, torch.float64]}),
         (aten.sum.IntList_out, {"when": None}),
-        (aten.bmm.out, {"may_overflow": False}),
+        (aten.bmm.out, {"dtypes": [torch.float32, torch.float16]}),
     ],
     ids=str,
 )
-def test_a_wrongly_widened_envelope_is_found(rules, patched, op, wider):
+def test_the_self_check_names_a_wrongly_widened_envelope(rules, patched, monkeypatch, capsys, op, wider):
+    from torch_dml_ops._check import rules as self_check
     from torch_dml_ops._patch.dispatcher import install_rule
 
     if not torch.privateuseone.device_name(patched.index).startswith("softgpu"):
         pytest.skip("a GPU need not show these faults")
     rule = rules.table()[op]
+    widened = dataclasses.replace(rule, stock=dataclasses.replace(rule.stock, **wider))
+    monkeypatch.setattr(self_check, "table", lambda: {op: widened})
     try:
-        install_rule(dataclasses.replace(rule, stock=dataclasses.replace(rule.stock, **wider)), op)
-        assert calls.faults(op, patched, 120)[1]
+        install_rule(widened, op)
+        assert not self_check.check(patched)
     finally:
         install_rule(rule, op)
+    assert f"{fallback.FORCE_VARIABLE}={op._opname}\n" in capsys.readouterr().out
 
 
 def test_a_repeated_call_runs_no_python(patched, monkeypatch):

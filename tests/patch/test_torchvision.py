@@ -4,7 +4,7 @@ import pytest
 import torch
 import torchvision
 from boxes import random_boxes
-from support import assert_equal, detector_inputs, float_dtypes
+from support import assert_equal, detector_inputs, float_dtypes, run_python
 from torchvision import ops
 
 import torch_dml_ops as dml
@@ -118,6 +118,21 @@ def test_batched_nms_keeps_classes_apart_in_16_bits(our_device, dtype):
         pytest.skip("torch-directml has no bfloat16")
     with dml.patch():
         assert ops.batched_nms(*near_copies_in_80_classes(dtype, our_device)).tolist() == list(range(0, 160, 2))
+
+
+@pytest.mark.slow
+def test_batched_nms_that_was_scripted_earlier_refuses_16_bits():
+    done = run_python(
+        code="""
+        import pytest, torch, torchvision, torch_dml_ops
+        scripted, boxes = torch.jit.script(torchvision.ops.batched_nms), torch.rand(9, 4).half()
+        torch_dml_ops.patch()
+        for _ in range(4):  # TorchScript optimizes the later calls
+            with pytest.raises(RuntimeError, match="scripted before patch"):
+                scripted(boxes, boxes[:, 0], torch.arange(9), 0.5)
+        """
+    )
+    assert done.returncode == 0, done.stderr[-2000:]
 
 
 def test_batched_nms_in_16_bits_under_pytorchs_tools():

@@ -165,6 +165,15 @@ def _resample_to_traced_size(
     return torch.ops.dml.resample(input, scales, mode, [int(side) for side in size], coordinates)
 
 
+def _check_sequences(scales: Any, size: Any) -> None:
+    for name, value in ("scales", scales), ("size", size):
+        if isinstance(value, (int, float)):
+            raise TypeError(
+                f"dml::resample: scales and size must be sequences, with a value for each of the last axes,"
+                f" but {name} is {value}. For an image, pass [{value}, {value}]"
+            )
+
+
 def resample(
     input: Tensor,
     scales: list[float] | None = None,
@@ -195,7 +204,8 @@ def resample(
     """
     if has_torch_function_unary(input):
         return handle_torch_function(resample, (input,), input, scales, mode, size, coordinates)
-    if not torch.jit.is_scripting():  # noqa: SIM102  (TorchScript skips only a branch of exactly this form)
+    if not torch.jit.is_scripting():
+        _check_sequences(scales, size)
         if torch.jit.is_tracing() and size and any(isinstance(side, Tensor) for side in size):
             # A trace would bake in sizes that it computed, if they went to the operator as a list.
             traced = [side if isinstance(side, Tensor) else torch.tensor(side) for side in size]
@@ -219,8 +229,7 @@ class Resample(torch.nn.Module):
         coordinates: str = "half_pixel",
     ) -> None:
         super().__init__()
-        if isinstance(scales, (int, float)) or isinstance(size, int):
-            raise TypeError("Resample: scales and size must be sequences, with a value for each of the last axes")
+        _check_sequences(scales, size)
         self.scales = None if scales is None else [float(scale) for scale in scales]
         self.mode = mode
         self.size = None if size is None else list(size)

@@ -8,17 +8,20 @@ from functools import cache
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C import DisableTorchFunction, DispatchKey
 from torch._ops import OpOverload
+from torch._prims_common import suggest_memory_format
+from torch.utils._pytree import tree_map_only
 
 from .._directml.runtime import dispatch, fallback, memory
 from .._directml.runtime.fallback import FORCE_VARIABLE, Unsupported
 from .._directml.runtime.repeat import repeating
 from .._registry import overload, register
-from . import printing
+from . import printing, stock
 from .call import Call, written
 from .repairs import run_repaired
-from .rule import Kernel, Rule
+from .rule import Kernel, Repeated, Rule
 from .rules import NEVER_FORCED, table
 from .rules.elementwise import CARRIER
 from .through_cpu import device_of, through_cpu
@@ -57,6 +60,14 @@ def _start(device: torch.device) -> None:
                 _is_starting = False
 
 
+def _is_channels_last(args: tuple[Any, ...]) -> bool:
+    return any(isinstance(x, Tensor) and suggest_memory_format(x) is torch.channels_last for x in args[:2])
+
+
+def _as_channels_last(result: Tensor) -> Tensor:
+    return result.contiguous(memory_format=torch.channels_last) if result.dim() == 4 else result
+
+
 def _judge(rule: Rule, op: OpOverload) -> Kernel:
     """The guard asks this about each call that is unlike those that it has seen."""
     envelope, results = rule.stock, len(op._schema.returns)
@@ -66,7 +77,7 @@ def _judge(rule: Rule, op: OpOverload) -> Kernel:
         with DisableTorchFunction():
             if not _has_started:
                 _start(device_of(args, options))
-            is_open = op not in forced or envelope is CARRIER
+            is_open = (op not in forced or envelope is CARRIER) and not (rule.keeps_format and _is_channels_last(args))
             verdict = _INSIDE if is_open and not envelope.refusal(Call(op, *args, **options)) else None
         return verdict if results == 1 else (verdict,) * results
 
@@ -80,9 +91,17 @@ def _outside(rule: Rule, op: OpOverload) -> Kernel:
     def on_the_gpu(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if op in forced:
             raise Unsupported(f"{FORCE_VARIABLE} names it")
-        for each in () if rule.only_moves else args:
+        for each in () if rule.takes_float64 else args:
             if getattr(each, "dtype", None) is torch.float64 and not each.is_cpu:
                 raise Unsupported("DirectML has no exact float64")
+        if rule.keeps_format and not written(op) and _is_channels_last(args):
+            is_inside = rule.stock and not rule.stock.refusal(Call(op, *args, **options))
+            return tree_map_only(
+                Tensor, _as_channels_last, stock.call(op, *args) if is_inside else route(args, options)
+            )
+        return route(args, options)
+
+    def route(args: tuple[Any, ...], options: dict[str, Any]) -> Any:
         if rule.stock and rule.repairs:
             try:
                 return run_repaired(Call(op, *args, **options), rule.stock, rule.repairs)
@@ -111,11 +130,6 @@ def _outside(rule: Rule, op: OpOverload) -> Kernel:
     return torch._disable_dynamo(outside)
 
 
-@cache
-def _stock_kernel(name: str) -> Any:
-    return dispatch.kernel_in_force(dispatch.entry_of(name), DIRECTML)
-
-
 def _registered(name: str, key: DispatchKey, kernel: Kernel) -> Any:
     register(name, key, kernel)
     return dispatch.kernel_in_force(dispatch.entry_of(name), key)
@@ -123,15 +137,21 @@ def _registered(name: str, key: DispatchKey, kernel: Kernel) -> Any:
 
 def install_rule(rule: Rule, op: OpOverload) -> None:
     name, arguments = op.name(), [each.name for each in op._schema.arguments]
-    entry, stock = dispatch.entry_of(name), _stock_kernel(name)
-    kernel = outside = repeating(op, _registered(name, DIRECTML, _outside(rule, op)))
+    entry, theirs = dispatch.entry_of(name), stock.kernel(name)
+    is_above_autograd = any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _ABOVE_AUTOGRAD)
+    kernel = outside = _registered(name, DIRECTML, _outside(rule, op))
+    leaves_open = isinstance(rule, Repeated) and rule.any_numbers
+    if isinstance(rule, Repeated):
+        kernel = outside = repeating(op, outside, above_autograd=is_above_autograd, leaves_open=leaves_open)
     if rule.view:
         kernel = dispatch.guard(rule.view, outside=outside, arguments=len(arguments))
     elif rule.borrowed and op not in forced:
         kernel = dispatch.kernel_in_force(entry, rule.borrowed)
     elif rule.stock:
         kernel = dispatch.guard(
-            stock=stock,
+            "empty" if op is torch.ops.aten.empty.memory_format else None,
+            stock=theirs,
+            leaves_open=leaves_open,
             judge=_registered(name, _SPARE, _judge(rule, op)),
             outside=outside,
             arguments=len(arguments),
@@ -142,7 +162,7 @@ def install_rule(rule: Rule, op: OpOverload) -> None:
         )
     dispatch.overwrite_kernel(entry, DIRECTML, kernel)
     # torch-directml also registers nms above autograd, and takes the derivatives of reshape and diag away.
-    if any(torch._C._dispatch_has_kernel_for_dispatch_key(name, key) for key in _ABOVE_AUTOGRAD):
+    if is_above_autograd:
         register(name, DispatchKey.AutogradPrivateUse1, _outside(rule, op))
         dispatch.overwrite_kernel(entry, DispatchKey.AutogradPrivateUse1, kernel)
 
@@ -165,13 +185,16 @@ def _kernel_without_a_rule(entry: int) -> Any:
     return _registered(_names[entry], _SPARE, _outside(_NO_KERNEL, overload(_names[entry])))
 
 
-_find_kernel = dispatch.KernelFinder(lambda entry: ctypes.addressof(_kernel_without_a_rule(entry)))
+# An operator, because a ctypes callback would lose an exception, such as Ctrl-C's.
+_finder = torch.library.Library("dml_patch", "DEF")
+_finder.define("find_kernel(int entry) -> int")
 
 
 def _install_fallback() -> None:
     """For the operators that have no kernel on DirectML, also those that are defined later."""
-    lacking = "aten::_ctc_loss"
-    kernel = dispatch.guard(stock=_stock_kernel(lacking), find_kernel=_find_kernel)
+    lacking, finder = "aten::_ctc_loss", "dml_patch::find_kernel"
+    finding = _registered(finder, _SPARE, lambda entry: ctypes.addressof(_kernel_without_a_rule(entry)))
+    kernel = dispatch.guard(outside=finding, finder=dispatch.entry_of(finder))
     dispatch.overwrite_kernel(dispatch.entry_of(lacking), DIRECTML, kernel)
     _names.update(_entries())
     for entry in _names:

@@ -1,34 +1,19 @@
 """The calls for which a kernel of torch-directml's has been tried, and found right."""
 
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from .._directml.runtime import layout, memory
-from .._directml.runtime.route import MOST_BYTES
+from .._directml.runtime import memory
+from .._directml.runtime.route import MOST_ELEMENTS
 from .call import Call, outs, written
-from .tensors import lie_alike
+from .tensors import extent, lie_alike
 
 FLOATS, FLOAT32 = (torch.float32, torch.float16), (torch.float32,)
 MOST_AXES = 8  # with more, even an allocation of torch-directml's can overrun the stack
-_saturating: dict[torch.device, bool] = {}
-
-
-def saturates(device: torch.device) -> bool:
-    """Whether torch-directml's float16 stops at its largest value, as it does on a GPU without 16-bit arithmetic."""
-    if device not in _saturating:
-        large = torch.full((1, 1), 6e4, dtype=torch.float16, device="cpu").to(device)
-        found = True
-        try:
-            _saturating[device] = False  # which lets the next call in
-            found = (large @ large).item() != math.inf
-        finally:
-            _saturating[device] = found
-            layout.native.dml_forget_verdicts()
-    return _saturating[device]
+_MOST_TYPED = 2**27  # in a typed view, through which torch-directml's kernels may read a tensor
 
 
 def _has_gaps(tensor: Tensor) -> bool:
@@ -42,15 +27,13 @@ class Envelope:
     None that is written is a part of another.
 
     The guard remembers each verdict by the arguments' numbers, dtypes, shapes, strides, alignment and overlap. So a
-    verdict must rest on nothing else.
+    verdict must rest on nothing else, but for the default dtype and the deterministic settings.
     """
 
-    dtypes: Collection[torch.dtype] = FLOATS  # the tensors have the same one of these
+    dtypes: Collection[torch.dtype] = FLOAT32  # the tensors have the same one of these
     other_dtypes: Mapping[str, torch.dtype] = field(default_factory=dict)  # but for these arguments
-    may_overflow: bool = False  # then float16 needs an adapter that does not saturate
     axes: range = range(6)
     strided: Collection[str] = ()  # the arguments that may have any strides
-    numbers: Collection[str] = ()  # those that may be a number, or a 0-D tensor on the CPU
     on_host: bool = False  # whether tensors may be on the CPU
     in_place: bool = False  # whether `out` may be an input
     shape: Callable[[Call], Sequence[int] | None] | None = None  # of `out`; None if the inputs do not fit
@@ -58,10 +41,7 @@ class Envelope:
 
     def refusal(self, call: Call, with_outs: bool = True) -> str | None:
         """Why the call is outside, if it is."""
-        given = [(name, each) for name, each in call.tensors() if with_outs or name not in outs(call.op)]
-        tensors = [
-            (name, each) for name, each in given if not (name in self.numbers and each.is_cpu and not each.dim())
-        ]
+        tensors = [(name, each) for name, each in call.tensors() if with_outs or name not in outs(call.op)]
         devices = {each.device for _, each in tensors if not (self.on_host and each.is_cpu)}
         if len(devices) > 1 or torch.device("cpu") in devices or self._has_stray_number(call):
             return "its operands are on different devices"
@@ -70,14 +50,12 @@ class Envelope:
             return "torch-directml is not trusted with this mix of dtypes"
         if not dtypes.issubset(self.dtypes):
             return f"torch-directml is not trusted with {dtypes.pop()} here"
-        if self.may_overflow and torch.float16 in dtypes and saturates(devices.pop()):
-            return "this adapter's float16 stops at 65,504 where it should overflow"
         for name, tensor in tensors:
             if reason := self._refusal_of(call, name, tensor):
                 return reason
         if self.shape and outs(call.op):
             shape = self.shape(call)
-            if shape is None or any(each.shape != shape for name, each in given if name in outs(call.op)):
+            if shape is None or any(each.shape != shape for name, each in tensors if name in outs(call.op)):
                 return "the shapes do not fit"
         if self.when and not self.when(call):
             return f"torch-directml is trusted only with {(self.when.__doc__ or '').rstrip('.')}"
@@ -86,7 +64,7 @@ class Envelope:
     def _has_stray_number(self, call: Call) -> bool:
         return any(
             isinstance(value := call.arguments[each.name], complex)
-            or (isinstance(value, (int, float)) and str(each.type) == "Tensor" and each.name not in self.numbers)
+            or (isinstance(value, (int, float)) and str(each.type) == "Tensor")
             for each in call.op._schema.arguments
         )
 
@@ -95,11 +73,13 @@ class Envelope:
             return f"torch-directml is trusted only with {self.axes[0]} to {self.axes[-1]} axes here"
         if not tensor.numel():
             return "a tensor has no elements"
-        if tensor.numel() > MOST_BYTES:
-            return "a tensor has 2^31 elements"
+        is_transfer = self.on_host and any(each.is_cpu for _, each in call.tensors())
+        start, end = extent(tensor)
+        if max(tensor.numel(), (end - start) // tensor.itemsize) > (MOST_ELEMENTS if is_transfer else _MOST_TYPED):
+            return "a tensor has over 2^27 elements"
         if name not in self.strided and not tensor.is_contiguous():
             return "a tensor is not contiguous"
-        if not tensor.is_cpu and tensor.storage_offset() * tensor.itemsize % memory.ALIGNMENT:
+        if not tensor.is_cpu and not memory.is_aligned(tensor):
             return "a view is not aligned"
         if name in written(call.op) and not tensor.is_cpu and (memory.is_partial(tensor) or _has_gaps(tensor)):
             return "it would write to a part of a tensor"

@@ -6,6 +6,7 @@ and the models that hold it, as D-FINE does, and those still pickle.
 
 import inspect
 import threading
+import traceback
 import warnings
 from collections.abc import Callable
 from functools import cache
@@ -76,9 +77,17 @@ LIBRARIES: dict[str, dict[str, Form]] = {
 }
 
 
+def _is_exporting() -> bool:
+    """Before torch 2.7, only the stack tells an export from a compilation."""
+    return any(frame.f_globals.get("__name__") == "torch.export" for frame, _ in traceback.walk_stack(None))
+
+
+_is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]  # or marking it would import Dynamo
+
+
 def _is_being_saved() -> bool:
     """A traced or exported program should not come to need this package because a patch was in force."""
-    return torch.jit.is_tracing() or (hasattr(torch.compiler, "is_exporting") and torch.compiler.is_exporting())
+    return torch.jit.is_tracing() or (torch.compiler.is_compiling() and _is_exporting())
 
 
 class _Replacement:
@@ -92,7 +101,7 @@ class _Replacement:
         self.relay = eval(f"lambda {parameters}: {name}({parameters})").__code__.replace(co_name=function.__name__)
 
     def call(self, *args: Any) -> Tensor:
-        ours = self.form(*args)
+        ours = None if any(isinstance(each, torch.fx.Proxy) for each in args) else self.form(*args)
         if ours is None or not (ours[0].is_cpu or owns(ours[0])) or _is_being_saved():
             return self.original(*args)
         value, *others = ours

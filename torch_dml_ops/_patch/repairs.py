@@ -12,7 +12,7 @@ from .._directml.runtime import memory
 from .._directml.runtime.fallback import Unsupported
 from .call import Call, outs
 from .envelope import Envelope
-from .tensors import broadcast, check_writable, copy_of, lines, require, required
+from .tensors import broadcast, check_writable, copy_of, lines, require, required, resize
 
 Repair = Callable[[Call], Call]
 
@@ -33,7 +33,7 @@ def promote(call: Call) -> Call:
 
 def contiguous(call: Call) -> Call:
     """Copies strided and misaligned inputs."""
-    return _each(call, lambda x: copy_of(x) if x.storage_offset() * x.itemsize % memory.ALIGNMENT else x.contiguous())
+    return _each(call, lambda x: x.contiguous() if memory.is_aligned(x) else copy_of(x))
 
 
 def in_float32(call: Call) -> Call:
@@ -83,10 +83,10 @@ def _written(call: Call, envelope: Envelope, repairs: Sequence[Repair]) -> Any:
         fits = out.is_floating_point() if promote in repairs else out.dtype is dtype
         require(fits and not out.is_cpu, "`out` has another dtype or device than the result")
         check_writable(out)
-    call = _repaired(call, envelope, repairs)
+    inputs, call = list(call.inputs().values()), _repaired(call, envelope, repairs)
     for out in targets.values():
         if out.shape != shape:
-            out.resize_(shape)
+            resize(out, shape, inputs if flatten in repairs else ())
     if envelope.refusal(call):
         like, inner_shape = _first_input(call), required(shape_of(call))
         call = call.replace(

@@ -33,7 +33,8 @@ class Rule:
     stock: Envelope | None = None  # torch-directml's kernel
     repairs: Sequence[Repair] = ()
     instead: Kernel | None = None  # a composition or a shader, which may raise `Unsupported`
-    only_moves: bool = False  # whether `instead` does no arithmetic, and so takes float64 too
+    takes_float64: bool = False  # `instead` does no arithmetic on it, or finds its own way
+    keeps_format: bool = False  # whether the CPU gives channels_last for channels_last, where the routes do not
     on_cpu: Kernel | None = None  # where the CPU knows the operator by another name
 
     def operators(self) -> Sequence[OpOverload]:
@@ -45,9 +46,19 @@ class Rule:
         if kernel is None or not written(op) or self.instead is decomposed:
             return kernel
         parameters = inspect.signature(kernel).parameters
+        if len(outs(op)) == 1 and "out" in parameters:  # whatever the operator calls it
+            return lambda *args, **options: kernel(*args, out=options.pop(outs(op)[0]), **options)
         if outs(op):
             return kernel if outs(op)[0] in parameters else _with_outs(kernel, outs(op))
         return (lambda self, *args: kernel(self, *args, out=self)) if "out" in parameters else kernel
+
+
+@dataclass
+class Repeated(Rule):
+    """A rule whose route rests on nothing but the call's signature, so that its recording may be repeated natively."""
+
+    _: KW_ONLY
+    any_numbers: bool = False  # whether it treats all ordinary floats alike, and only hands them on to its shader
 
 
 def _with_outs(kernel: Kernel, names: Sequence[str]) -> Kernel:

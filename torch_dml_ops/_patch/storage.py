@@ -1,18 +1,21 @@
 """A storage for DirectML's tensors, which have none. Whatever saves a model finds its shared weights by storage."""
 
+from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
 
 import torch
-from torch import Tensor, UntypedStorage
-from torch._C import DisableTorchFunction, StorageBase, TensorBase
+from torch import Tensor, TypedStorage, UntypedStorage
+from torch._C import DisableTorchFunction, DispatchKey, DispatchKeySet, StorageBase, TensorBase
 
 from .._directml.runtime import memory
 from .._directml.runtime.bridge import owns
+from .._registry import register
 from .tensors import extent
 
 DEVICE_TYPE = "privateuseone"
 _WORD = 4  # an allocation is a whole number of these
+_has_storage, _wrap = torch._C._has_storage, TypedStorage._new_wrapped_storage
 _OFFSET_BITS = 36  # enough for any byte of an allocation
 
 
@@ -24,7 +27,7 @@ class Storage(UntypedStorage):
     def __new__(cls, size: int = 0, *, device: torch.device) -> "Storage":
         if size < 0:
             raise RuntimeError(f"a storage cannot have {size} bytes")
-        return _storage(torch.empty(-(-size // _WORD), dtype=torch.int32, device=device), size)
+        return _storage(torch.empty(size, dtype=torch.uint8, device=device))
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -43,6 +46,9 @@ class Storage(UntypedStorage):
     def copy_(self, source: Any, non_blocking: bool | None = None) -> Any:
         if source.nbytes() != self.nbytes():
             raise RuntimeError(f"a storage of {self.nbytes()} bytes cannot take a copy of {source.nbytes()}")
+        if isinstance(source, Storage):
+            self._bytes().copy_(source._bytes())
+            return self
         host = torch.empty(0, dtype=torch.uint8, device="cpu").set_(source.cpu())
         if padding := self.words.nbytes - len(host):
             host = torch.cat([host, host.new_zeros(padding)])
@@ -84,9 +90,9 @@ class Storage(UntypedStorage):
 _storages: WeakValueDictionary[tuple[int, int], Storage] = WeakValueDictionary()
 
 
-def _storage(tensor: Tensor, size: int) -> Storage:
+def _storage(tensor: Tensor) -> Storage:
     """Of the tensor's allocation."""
-    key = memory.allocation(tensor), size
+    key = memory.allocation(tensor), (size := memory.size(tensor))
     # resize_ can move a storage, and leave its address to another allocation.
     if (storage := _storages.get(key)) and memory.allocation(storage.words) == key[0]:
         return storage
@@ -98,27 +104,16 @@ def _storage(tensor: Tensor, size: int) -> Storage:
     return storage
 
 
-def _size_asked_for(tensor: Tensor) -> int:
-    """Of its allocation, which was rounded up. safetensors refuses a tensor that is smaller than its storage."""
-    whole, capacity = tensor if tensor._base is None else tensor._base, memory.capacity(tensor)
-    end = max(extent(tensor)[1], extent(whole)[1] if memory.allocation(whole) == memory.allocation(tensor) else 0)
-    return end if 0 <= capacity - end < _WORD else capacity
-
-
 def is_opaque(tensor: Tensor) -> bool:
     """Whether it is torch-directml's own tensor, and not a wrapper of one."""
-    return (
-        not torch._C._has_storage(tensor)
-        and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-        and owns(tensor)
-    )
+    return not _has_storage(tensor) and not torch._C._functorch.is_functorch_wrapped_tensor(tensor) and owns(tensor)
 
 
 def untyped_storage(self: Tensor) -> UntypedStorage:
     if not is_opaque(self):
         return TensorBase.untyped_storage(self)
     with DisableTorchFunction():
-        return _storage(self, _size_asked_for(self))
+        return _storage(self)
 
 
 def data_ptr(self: Tensor) -> int:
@@ -152,17 +147,47 @@ def set_(input: Tensor, source: UntypedStorage, offset: int = 0, size: Any = Non
     if not isinstance(source, Storage) or source.device != input.device:
         raise RuntimeError(f"set_: a tensor on {input.device} cannot take a storage on {source.device}")
     size = [source.nbytes() // input.itemsize] if size is None else size
-    line = input.as_strided([0], [1], 0)
-    memory.move_into(line, source.words)
-    input.data = line.as_strided(size, stride or torch.empty(size, device="meta").stride(), offset)
+    return move(input, source.words, size, stride or torch.empty(size, device="meta").stride(), offset)
+
+
+def move(input: Tensor, other: Tensor, *geometry: Any) -> Tensor:
+    """Makes it a view of the other's allocation. It stays an inference tensor, or an ordinary one."""
+    line, start = input.as_strided([0], [1], 0), other.as_strided([0], [1], 0)
+    memory.move_into(line, start)
+    input.data = line.as_strided(*geometry)
     return input
 
 
+def _wrapped(self: TypedStorage, storage: UntypedStorage) -> TypedStorage:
+    if isinstance(storage, Storage):
+        return TypedStorage(wrap_storage=storage, dtype=self.dtype, _internal=True)
+    return _wrap(self, storage)
+
+
+def _copy_with_meta(target: Tensor, source: Any, *options: Any) -> Tensor:
+    """torch.tensor(storage) copies from a meta tensor that it has put on the storage."""
+    storage = TensorBase.untyped_storage(source) if type(source) is Tensor and source.is_meta else None
+    if isinstance(storage, Storage):
+        geometry = source.shape, source.stride(), source.storage_offset()
+        return target.copy_(move(storage.words.new_empty(0, dtype=source.dtype), storage.words, *geometry))
+    return torch.ops.aten.copy_.default.redispatch(DispatchKeySet(DispatchKey.CPU), target, source, *options)
+
+
+def _refuse_to_share(storage: Storage) -> NoReturn:
+    raise RuntimeError("DirectML cannot share a tensor with another process: send a copy on the CPU")
+
+
 def install() -> None:
+    Storage.__name__ = "UntypedStorage"  # torch.save names a storage by its class
+    ForkingPickler.register(Storage, _refuse_to_share)
+    register("aten::copy_", DispatchKey.Meta, _copy_with_meta)
     for owner, name, method in (
         (Tensor, "untyped_storage", untyped_storage),
         (Tensor, "data_ptr", data_ptr),
+        (torch, "is_storage", lambda value: type(value) in (Storage, *torch._storage_classes)),
+        (torch._C, "_has_storage", lambda tensor: _has_storage(tensor) or is_opaque(tensor)),  # deepcopy asks
         (UntypedStorage, "__new__", staticmethod(_new)),
         (UntypedStorage, "to", _to),
+        (TypedStorage, "_new_wrapped_storage", _wrapped),
     ):
         setattr(owner, name, method)

@@ -1,13 +1,17 @@
 """Small things that the rules do with shapes and tensors."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import TypeVar
+from itertools import pairwise
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch._prims_common import compute_elementwise_output_logical_to_physical_perm
+from torch.autograd import forward_ad
 
+from .._directml.aten.lines import Lines
 from .._directml.runtime import memory
 from .._directml.runtime.fallback import Unsupported
 
@@ -64,6 +68,20 @@ def lines(tensor: Tensor, dims: Sequence[int] | int | None) -> Tensor:
     return tensor.permute([axis for group in groups for axis in group]).contiguous().view(shape)
 
 
+def as_lines(tensor: Tensor, dims: Sequence[int] | int | None) -> tuple[Tensor, Lines]:
+    """As `lines`, but it makes no view of a tensor that lies so already. That lets a call be repeated."""
+    axes, shape = axes_of(tensor, dims), tensor.shape
+    if axes and axes[-1] - axes[0] < len(axes) and tensor.is_contiguous():
+        bounds = 0, axes[0], axes[-1] + 1, len(shape)
+        return tensor, Lines(*(math.prod(shape[start:end]) for start, end in pairwise(bounds)))
+    return (tensor := lines(tensor, dims)), Lines(*tensor.shape)
+
+
+def is_differentiated(*tensors: Tensor) -> bool:
+    """For a rule that stands above autograd."""
+    return (torch.is_grad_enabled() and any(each.requires_grad for each in tensors)) or forward_ad._current_level >= 0
+
+
 def copy_of(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -111,6 +129,22 @@ def check_writable(target: Tensor) -> None:
         )
 
 
+def strides_after(shape: Sequence[int], inputs: Sequence[Tensor]) -> tuple[int, ...]:
+    """Those that the CPU gives an elementwise result."""
+    if all(each.is_contiguous() for each in inputs):
+        return torch.empty(shape, device="meta").stride()
+    twins = (torch.empty_strided(x.shape, x.stride(), device="meta").expand(shape) for x in inputs)
+    order: Any = compute_elementwise_output_logical_to_physical_perm(*twins)
+    return torch.empty_permuted(shape, order, device="meta").stride()
+
+
+def resize(out: Tensor, shape: Sequence[int], inputs: Sequence[Tensor]) -> None:
+    """For the result of an elementwise operator."""
+    out.resize_(shape)
+    if out.stride() != (strides := strides_after(shape, inputs)):
+        out.as_strided_(shape, strides)
+
+
 def prepared(out: Tensor | None, like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """Where a result goes: `out`, resized if need be, or a new tensor."""
     if out is None:
@@ -123,3 +157,12 @@ def prepared(out: Tensor | None, like: Tensor, shape: Sequence[int], dtype: torc
 
 def write(out: Tensor, result: Tensor) -> Tensor:
     return prepared(out, result, result.shape, result.dtype).copy_(result)
+
+
+def in_place(out: Tensor, kernel: Callable[[Tensor], object], *, reads: bool = False) -> Tensor:
+    """Runs a kernel that can write only a contiguous, aligned tensor. If `out` is not one, it gets a copy."""
+    if out.is_contiguous() and memory.is_aligned(out):
+        kernel(out)
+        return out
+    kernel(plain := copy_of(out) if reads else out.new_empty(out.shape))
+    return out.copy_(plain)

@@ -1,6 +1,8 @@
 """Runs any of torch's operators on the CPU, and writes back what it wrote."""
 
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._directml.runtime import fallback
 from .._directml.runtime.fallback import Unsupported
+from .._directml.runtime.route import check_shape
 from .call import Call, outs, written
 
 aten = torch.ops.aten
@@ -56,6 +59,19 @@ def _with_tensors_for_numbers(call: Call) -> Call:
     return call.replace({name: exact[name].to(torch.result_type(like, n)) for name, n in numbers.items()})
 
 
+def _check_results(op: OpOverload, arguments: dict[str, Any]) -> None:
+    """A large number may ask for a result that DirectML cannot hold. The host should not make it first."""
+    if any(isinstance(each, (int, float)) and abs(each) >= 2**14 for each in tree_leaves(arguments)):
+        twins = tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="meta"), arguments)
+        results = []
+        with suppress(Exception), warnings.catch_warnings():  # the CPU has the last word on the arguments
+            warnings.simplefilter("ignore")
+            twins = tree_map_only(torch.device, lambda _: torch.device("meta"), twins)
+            results = tree_leaves(Call(op).replace(twins).run())
+        for result in results:
+            check_shape(getattr(result, "shape", ()))
+
+
 def through_cpu(
     op: OpOverload, reason: Unsupported, args: Any, options: Any, kernel: Callable[..., Any] | None = None
 ) -> Any:
@@ -63,6 +79,7 @@ def through_cpu(
     if any(each.alias_info and not each.alias_info.is_write for each in op._schema.returns):
         raise NotImplementedError(f"{op.name()} makes a view that DirectML cannot hold")
     device, given = device_of(args, options), Call(op, *args, **options).arguments
+    _check_results(op, given)
     names = [*written(op), *_UNDECLARED_WRITES.get(op.overloadpacket, ())]
     targets = tree_leaves([given[name] for name in names if given[name] is not None])
     blanks = {name: tree_map_only(Tensor, _blank, given[name]) for name in outs(op)}

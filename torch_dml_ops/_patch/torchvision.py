@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _profiler
 
 from .._ops.boxes import check_tensors
 from .deform_conv2d import deform_conv2d, deform_conv2d_backward
@@ -62,12 +63,20 @@ def _roi_align_backward(grad: Tensor, rois: Tensor, scale: float, *rest: Any) ->
     return grad.new_zeros((images, channels, height, width))
 
 
+def _nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
+    if boxes.itemsize == 2:
+        frames = _profiler.symbolize_tracebacks([_profiler.gather_traceback(python=False, script=True, cpp=False)])[0]
+        if any("batched_nms" in frame["name"] for frame in frames):
+            raise TypeError("batched_nms was scripted before patch(), and has rounded 16-bit boxes: pass float32 ones")
+    return torch.ops.dml.nms(boxes, scores, threshold)
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     "torchvision::roi_pool": _with_runtime_errors(_roi_pool),
     "torchvision::_roi_pool_backward": _with_runtime_errors(_roi_pool_backward),
     "torchvision::roi_align": _with_runtime_errors(_roi_align),
     "torchvision::_roi_align_backward": _with_runtime_errors(_roi_align_backward),
-    "torchvision::nms": _with_runtime_errors(lambda *args: torch.ops.dml.nms(*args)),
+    "torchvision::nms": _with_runtime_errors(_nms),
     "torchvision::deform_conv2d": _with_runtime_errors(deform_conv2d),
     "torchvision::_deform_conv2d_backward": _with_runtime_errors(deform_conv2d_backward),
 }

@@ -1,14 +1,18 @@
-// Copies, casts, comparisons and arithmetic with the CPU's results: in 64 bits for integers, and with NaN kept.
+// Copies, casts, comparisons and arithmetic for any dtypes and strides, with the CPU's results: in 64 bits for integers,
+// and with NaN kept. pointwise.hlsl is quicker, and takes the common calls.
+// Variants: OPERATION=MOVE,CAST,WHERE,RANK,CLAMP,MAXIMUM,MINIMUM,THRESHOLD,ABS,SIGNUM,ADD,SUBTRACT,MULTIPLY,DIVIDE,POWER
+// Variants: OPERATION=LOG1P,EXPM1,SINH,TANH,ASINH,ATANH,ERF,ERFC,ACOSH,SIN,COS,TAN,ATAN2,ASIN,ACOS
+// Variants: OPERATION=TRUNC_DIVIDE,FLOOR_DIVIDE,FMOD,REMAINDER,AND,OR,XOR,EQUAL,UNEQUAL,LESS,AT_MOST
 #include "operands.hlsli"
 #include "functions.hlsli"
 
-// As in _directml/aten/elementwise.py. Those from EQUAL on give a bool.
-static const uint MOVE = 0, CAST = 1, WHERE = 2, RANK = 3, CLAMP = 4, THRESHOLD = 5, GATE = 6, ABS = 7, SIGNUM = 8;
-static const uint ADD = 9, MULTIPLY = 10, DIVIDE = 11, POWER = 12, HARDSIGMOID = 13, LOG1P = 14, EXPM1 = 15;
-static const uint SINH = 16, TANH = 17, ASINH = 18, ATANH = 19, ERF = 20, ERFC = 21, ACOSH = 22;
-static const uint SIN = 23, COS = 24, TAN = 25, ATAN2 = 26, ASIN = 27, ACOS = 28;
-static const uint TRUNC_DIVIDE = 29, FLOOR_DIVIDE = 30, FMOD = 31, REMAINDER = 32, AND = 33, OR = 34, XOR = 35;
-static const uint EQUAL = 36, UNEQUAL = 37, LESS = 38, AT_MOST = 39;
+// Those from EQUAL on give a bool.
+static const uint MOVE = 0, CAST = 1, WHERE = 2, RANK = 3, CLAMP = 4, MAXIMUM = 5, MINIMUM = 6, THRESHOLD = 7, ABS = 8;
+static const uint SIGNUM = 9, ADD = 10, SUBTRACT = 11, MULTIPLY = 12, DIVIDE = 13, POWER = 14, LOG1P = 15, EXPM1 = 16;
+static const uint SINH = 17, TANH = 18, ASINH = 19, ATANH = 20, ERF = 21, ERFC = 22, ACOSH = 23;
+static const uint SIN = 24, COS = 25, TAN = 26, ATAN2 = 27, ASIN = 28, ACOS = 29;
+static const uint TRUNC_DIVIDE = 30, FLOOR_DIVIDE = 31, FMOD = 32, REMAINDER = 33, AND = 34, OR = 35, XOR = 36;
+static const uint EQUAL = 37, UNEQUAL = 38, LESS = 39, AT_MOST = 40;
 
 uint2 doubled(uint2 a, uint last_bit) { return uint2(a.x << 1 | last_bit, a.y << 1 | a.x >> 31); }
 
@@ -50,15 +54,14 @@ float exact_fmod(float a, float b) {
   return asfloat((asuint(a) & SIGN) | (rest ? rest + ((exponent - 1) << 23) : 0));
 }
 
-// A GPU may divide by a reciprocal, and fall short of a whole quotient. So the remainder decides.
 float divided_floats(float a, float b) {
   float rest = exact_fmod(a, b);
   bool is_short = (asuint(rest) & ~SIGN) != 0 && !is_nan(asuint(rest)) && (asuint(rest) ^ asuint(b)) >= SIGN;
-  if (operation == FMOD) return rest;
-  if (operation == REMAINDER) return is_short ? rest + b : rest;
-  if (operation == TRUNC_DIVIDE) return (asuint(rest) & ~SIGN) == 0 ? round(a / b) : trunc(a / b);
+  if (OPERATION == FMOD) return rest;
+  if (OPERATION == REMAINDER) return is_short ? rest + b : rest;
+  if (OPERATION == TRUNC_DIVIDE) return trunc(divide(a, b));
   if ((asuint(b) & ~SIGN) == 0) return a / b;
-  return round((a - rest) / b) - (is_short ? 1 : 0);
+  return round(divide(a - rest, b)) - (is_short ? 1 : 0);
 }
 
 uint2 divided_integers(uint2 a, uint2 b) {
@@ -77,50 +80,51 @@ uint2 divided_integers(uint2 a, uint2 b) {
   bool negative = is_negative(a) != is_negative(b), is_short = negative && (rest.x | rest.y) != 0;
   uint2 quotient = negated_if(negative, bits);
   rest = negated_if(is_negative(a), rest);
-  if (operation == FMOD) return rest;
-  if (operation == REMAINDER) return is_short ? sum(rest, b) : rest;
-  return is_short && operation == FLOOR_DIVIDE ? sum(quotient, ~uint2(0, 0)) : quotient;
+  if (OPERATION == FMOD) return rest;
+  if (OPERATION == REMAINDER) return is_short ? sum(rest, b) : rest;
+  return is_short && OPERATION == FLOOR_DIVIDE ? sum(quotient, ~uint2(0, 0)) : quotient;
 }
 
-float of_angle(float a) { return operation == SIN ? sin(a) : operation == COS ? cos(a) : sin(a) / cos(a); }
+float of_angle(float a) { return OPERATION == TAN ? sine(a, 0) / sine(a, 1) : sine(a, OPERATION == COS ? 1 : 0); }
 
 float to_angle(float a, float b) {
-  float other = operation == ATAN2 ? b : sqrt((1 - a) * (1 + a));
-  return angle_of(operation == ACOS ? other : a, operation == ACOS ? a : other);
+  float other = OPERATION == ATAN2 ? b : sqrt((1 - a) * (1 + a));
+  return angle_of(OPERATION == ACOS ? other : a, OPERATION == ACOS ? a : other);
 }
 
 // Each has its argument's sign.
 float of_odd_function(float a) {
   float size = abs(a), result;
-  [branch] if (operation == SINH) result = hyperbolic_sine(size);
-  else if (operation == TANH) result = hyperbolic_tangent(size);
-  else if (operation == ASINH) result = area(size, size + size * (size / (1 + sqrt(1 + size * size))));
-  else if (operation == ATANH) result = log_of_one_plus(2 * size / (1 - size)) / 2;
+  [branch] if (OPERATION == SINH) result = hyperbolic_sine(size);
+  else if (OPERATION == TANH) result = hyperbolic_tangent(size);
+  else if (OPERATION == ASINH) result = area(size, size + size * (size / (1 + sqrt(1 + size * size))));
+  else if (OPERATION == ATANH) result = log_of_one_plus(2 * size / (1 - size)) / 2;
   else result = error_function(size);
   return asfloat((asuint(result) & ~SIGN) | (asuint(a) & SIGN));
 }
 
 uint2 of_floats(float a, float b, float c) {
   float result;
-  [branch] if (operation >= TRUNC_DIVIDE) result = divided_floats(a, b);
-  else if (operation == ADD) result = a + c * b;
-  else if (operation == MULTIPLY) result = a * b;
-  else if (operation == DIVIDE) result = a / b;
-  else if (operation == POWER) result = power(a, b);
+  [branch] if (OPERATION >= TRUNC_DIVIDE) result = divided_floats(a, b);
+  else if (OPERATION == ADD) result = a + c * b;
+  else if (OPERATION == SUBTRACT) result = a - c * b;
+  else if (OPERATION == MULTIPLY) result = a * b;
+  else if (OPERATION == DIVIDE) result = divide(a, b);
+  else if (OPERATION == POWER) result = power(a, b);
   else if (is_nan(asuint(a))) result = a;
-  else if (operation >= ATAN2) result = to_angle(a, b);
-  else if (operation >= SIN) result = of_angle(reduced_angle(a));
-  else if (operation == ACOSH) result = area(a, a - 1 + sqrt(a - 1) * sqrt(a + 1));
-  else if (operation == ERFC) result = a < 0 ? 2 - erf_tail(-a) : erf_tail(a);
-  else if (operation >= SINH) result = of_odd_function(a);
-  else if (operation == HARDSIGMOID) result = clamp(a + 3, 0, 6) / 6;
-  else result = operation == LOG1P ? log_of_one_plus(a) : exp_less_one(a);
+  else if (OPERATION >= ATAN2) result = to_angle(a, b);
+  else if (OPERATION >= SIN) result = of_angle(reduced_angle(a));
+  else if (OPERATION == ACOSH) result = area(a, a - 1 + sqrt(a - 1) * sqrt(a + 1));
+  else if (OPERATION == ERFC) result = error_complement(a);
+  else if (OPERATION >= SINH) result = of_odd_function(a);
+  else result = OPERATION == LOG1P ? log_of_one_plus(a) : exp_less_one(a);
   return uint2(asuint(result), 0);
 }
 
 uint2 of_integers(uint2 a, uint2 b, uint2 c) {
-  [branch] if (operation >= TRUNC_DIVIDE) return divided_integers(a, b);
-  if (operation != POWER) return operation == ADD ? sum(a, product(c, b)) : product(a, b);
+  [branch] if (OPERATION >= TRUNC_DIVIDE) return divided_integers(a, b);
+  if (OPERATION == MULTIPLY) return product(a, b);
+  if (OPERATION != POWER) return sum(a, negated_if(OPERATION == SUBTRACT, product(c, b)));
   uint2 result = uint2(1, 0);
   if (is_negative(b) && !is_equal(negated_if(is_negative(a), a), result)) return uint2(0, 0);
   [loop] for (; b.x | b.y; b = uint2(b.x >> 1 | b.y << 31, b.y >> 1), a = product(a, a))
@@ -135,40 +139,41 @@ uint2 chosen(uint2 a, uint2 b, uint2 c) {
   uint2 a_rank = rank_of(a, common_type), b_rank = rank_of(b, common_type), c_rank = rank_of(c, common_type);
   uint2 zero = uint2(0, 0);
   bool less = !a_nan && !b_nan && is_less(a_rank, b_rank), equal = !a_nan && is_equal(a_rank, b_rank);
-  if (operation == EQUAL || operation == UNEQUAL) return uint2(equal == (operation == EQUAL) ? 1 : 0, 0);
-  if (operation >= LESS) return uint2(less || (equal && operation == AT_MOST) ? 1 : 0, 0);
-  if (operation == RANK) return a_rank;
-  if (operation == THRESHOLD) return less || equal ? c : a;  // a, unless it is at most b
-  if (operation == GATE) return less || equal ? zero : c;  // c, unless a is at most b
-  if (operation == ABS) return floats ? uint2(a.x & ~SIGN, 0) : negated_if(is_negative(a), a);
-  if (operation == SIGNUM) {
+  if (OPERATION == EQUAL || OPERATION == UNEQUAL) return uint2(equal == (OPERATION == EQUAL) ? 1 : 0, 0);
+  if (OPERATION >= LESS) return uint2(less || (equal && OPERATION == AT_MOST) ? 1 : 0, 0);
+  if (OPERATION == RANK) return a_rank;
+  if (OPERATION == THRESHOLD) return less || equal ? c : a;  // a, unless it is at most b
+  if (OPERATION == ABS) return floats ? uint2(a.x & ~SIGN, 0) : negated_if(is_negative(a), a);
+  if (OPERATION == SIGNUM) {
     if (a_nan || is_zero(a, common_type)) return zero;
     return floats ? uint2((a.x & SIGN) | asuint(1.0), 0) : negated_if(is_negative(a), uint2(1, 0));
   }
   if (a_nan || b_nan || c_nan) return uint2(NOT_A_NUMBER, 0);
+  if (OPERATION != CLAMP) return less == (OPERATION == MAXIMUM) ? b : a;
   return is_less(c_rank, less ? b_rank : a_rank) ? c : less ? b : a;  // CLAMP
 }
 
 #define OPERAND(name, buffer, at, type) \
   uint2 name = uint2(name##_low, name##_high); \
-  [branch] if (name##_type != NUMBER) name = converted(decoded(BITS(buffer, at, name##_type), name##_type), name##_type, type);
+  [branch] if (name##_type != NUMBER) name = converted(decoded(BITS(buffer, at, name##_type), name##_type), name##_type, type); \
+  else if (type == HALF) name = converted(name, FLOAT, HALF);
 
 // The bits of the output's element, given its places.
 uint2 result_at(uint4 at) {
-  [branch] if (operation == MOVE) return BITS(input, at.y, a_type);
+  [branch] if (OPERATION == MOVE) return BITS(input, at.y, a_type);
   OPERAND(a, input, at.y, common_type)
   OPERAND(b, second, at.z, common_type)
-  OPERAND(c, third, at.w, (operation == WHERE ? BOOL : common_type))
+  OPERAND(c, third, at.w, (OPERATION == WHERE ? BOOL : common_type))
   uint2 value = a;
-  uint type = operation >= EQUAL ? BOOL : operation == RANK ? INT : common_type;
-  [branch] if (operation == WHERE) {
+  uint type = OPERATION >= EQUAL ? BOOL : OPERATION == RANK ? INT : common_type;
+  [branch] if (OPERATION == WHERE) {
     value = c.x ? a : b;
-  } else if (operation >= AND && operation <= XOR) {
-    value = operation == AND ? a & b : operation == OR ? a | b : a ^ b;
-  } else if (operation >= ADD && operation < AND) {
+  } else if (OPERATION >= AND && OPERATION <= XOR) {
+    value = OPERATION == AND ? a & b : OPERATION == OR ? a | b : a ^ b;
+  } else if (OPERATION >= ADD && OPERATION < AND) {
     [branch] if (common_type <= HALF) value = of_floats(asfloat(a.x), asfloat(b.x), asfloat(c.x));
     else value = of_integers(a, b, c);
-  } else if (operation != CAST) {
+  } else if (OPERATION != CAST) {
     value = chosen(a, b, c);
   }
   return encoded(converted(decoded(encoded(value, type), type), type, out_type), out_type);

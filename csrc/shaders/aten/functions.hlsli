@@ -1,5 +1,19 @@
 // Functions of floats. A GPU's own lose a small argument, a large one or a small result.
+#include "../divide.hlsli"
+
 static const float PI = 3.14159265358979, LOG_2 = 0.693147180559945;
+
+// The logarithm of 1 + a, for an a of -0.3 to 0.42.
+float log_by_series(float a) {
+  float s = a / (2 + a), t = s * s;
+  return 2 * s * (1 + t * (1.0 / 3 + t * (1.0 / 5 + t * (1.0 / 7 + t / 9))));
+}
+
+// Of a normal, positive number: a whole part, and a rest that keeps its digits. A GPU's own is only within 2^-21.
+float2 split_log2(float a) {
+  int whole = (asint(a) - asint(0.70710678)) >> 23;
+  return float2(whole, log_by_series(asfloat(asint(a) - (whole << 23)) - 1) * (1 / LOG_2));
+}
 
 // As C's pow. A small whole exponent is done by products, so that 3 ** 2 is 9.
 float power(float a, float b) {
@@ -13,16 +27,14 @@ float power(float a, float b) {
   } else if (size == 0 || size == INFINITE) {
     result = factor;
   } else {
-    result = exp2(b * log2(abs(a)));
+    float2 parts = size < 0x800000 ? float2(log2(abs(a)), 0) : split_log2(abs(a));
+    result = exp2(b * (parts.x + parts.y));
   }
   return asfloat(asuint(result) | (odd ? asuint(a) & SIGN : 0));
 }
 
 // By series near 0, where 1 + a would lose the digits.
-float log_of_one_plus(float a) {
-  float s = a / (2 + a), t = s * s;
-  return abs(a) < 0.25 ? 2 * s * (1 + t * (1.0 / 3 + t * (1.0 / 5 + t / 7))) : log(1 + a);
-}
+float log_of_one_plus(float a) { return abs(a) < 0.29 ? log_by_series(a) : log(1 + a); }
 float exp_less_one(float a) {
   return abs(a) < 0.25 ? a * (1 + a / 2 * (1 + a / 3 * (1 + a / 4 * (1 + a / 5 * (1 + a / 6))))) : exp(a) - 1;
 }
@@ -44,10 +56,20 @@ float reduced_angle(float a) {
   return size == INFINITE ? asfloat(NOT_A_NUMBER) : float(int(turn)) * (a < 0 ? -PI : PI) / 2147483648.0;
 }
 
+// The sine of a reduced angle plus so many quarter turns. A GPU's own may be 0.0008 off.
+float sine(float angle, int quarters) {
+  float nearest = round(angle * (2 / PI));
+  float x = angle - nearest * 1.5703125 - nearest * 4.83751297e-4 - nearest * 7.54978995e-8, t = x * x;
+  float odd = x * (1 - t * (1.0 / 6 - t * (1.0 / 120 - t * (1.0 / 5040 - t / 362880))));
+  float even = 1 - t * (0.5 - t * (1.0 / 24 - t * (1.0 / 720 - t * (1.0 / 40320 - t / 3628800))));
+  quarters += int(nearest);
+  return (quarters & 1 ? even : odd) * (quarters & 2 ? -1 : 1);
+}
+
 float angle_of(float y, float x) {
   uint rise = asuint(y) & ~SIGN, run = asuint(x) & ~SIGN;
   if (run > INFINITE) return x;
-  float slope = rise == run ? (rise ? 1 : 0) : asfloat(min(rise, run)) / asfloat(max(rise, run));
+  float slope = rise == run ? (rise ? 1 : 0) : divide(asfloat(min(rise, run)), asfloat(max(rise, run)));
   // Half the angle, twice over, leaves so small a slope that five terms of the series do.
   slope /= 1 + sqrt(1 + slope * slope), slope /= 1 + sqrt(1 + slope * slope);
   float t = slope * slope, angle = 4 * slope * (1 - t * (1.0 / 3 - t * (1.0 / 5 - t * (1.0 / 7 - t / 9))));
@@ -76,6 +98,8 @@ float erf_tail(float a) {
   float t = 2 / (2 + a), fit = 0.35286208 + t * (-1.0049372 + t * (0.75411332 - t * 0.18844819));
   return t * exp(-1.2654779 + t * (0.99857699 + t * (0.39417184 + t * (-0.040861648 + t * fit))) - a * a);
 }
+
+float error_complement(float a) { return a < 0 ? 2 - erf_tail(-a) : erf_tail(a); }  // of any argument
 
 float error_function(float a) {
   float t = a * a;

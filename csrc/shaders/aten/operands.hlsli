@@ -3,13 +3,13 @@
 
 RWStructuredBuffer<uint> second : register(u2), third : register(u3);
 cbuffer Call : register(b0) {
-  uint count, axes, operation, common_type, per_thread;
+  uint a_low, b_low, c_low, a_high, b_high, c_high;  // of those that are numbers
+  uint count, axes, task, common_type, per_thread;
   uint size0, size1, size2, size3, size4;
   uint out_type, out_start, out0, out1, out2, out3, out4, out5;
   uint a_type, a_start, a0, a1, a2, a3, a4, a5;
   uint b_type, b_start, b0, b1, b2, b3, b4, b5;
   uint c_type, c_start, c0, c1, c2, c3, c4, c5;
-  uint a_low, a_high, b_low, b_high, c_low, c_high;  // of those that are numbers
 };
 
 #define WALK(k) \

@@ -2,7 +2,7 @@
 // gives. Each of the outer * inner lines has `lanes` threads, so with one lane the sums are made in the CPU's order.
 #include "../common.hlsli"
 
-RWStructuredBuffer<uint> index : register(u2), last_bad : register(u3);
+RWStructuredBuffer<uint> index : register(u2);
 cbuffer Call : register(b0) { uint lines, inner, length, size, lanes, first_add, last_add, one_index, item_size, kind; };
 
 static const uint INTEGERS = 0, FLOATS = 1, BOOLS = 2;
@@ -30,9 +30,7 @@ THREADS void main(uint3 id : SV_DispatchThreadID) {
   uint mask = item_size < 4 ? (1u << item_size * 8) - 1 : 0xffffffff;
   [loop] for (uint step = first_add + lane; step < last_add; step += lanes) {
     uint i = (outer * length + step) * inner + column, entry = one_index ? step : i, place = index[2 * entry];
-    if (place >= size || index[2 * entry + 1] != 0) {
-      last_bad[0] = entry;
-    } else {
+    if (place < size) {
       uint from = i * item_size, to = ((outer * size + place) * inner + column) * item_size;
       uint value = (input[from / 4] >> (from & 3) * 8) & mask, total = add(to, mask, value);
       if (item_size == 8) add(to + 4, mask, input[from / 4 + 1] + (total < value ? 1 : 0));

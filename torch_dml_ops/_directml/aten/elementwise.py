@@ -1,77 +1,35 @@
-"""One shader for the copies, casts, comparisons and arithmetic that torch-directml gets wrong."""
+"""Elementwise operations: by a small program where there is one, and otherwise by one that takes any dtypes."""
 
 import math
 import struct
 from collections.abc import Iterator
-from enum import IntEnum
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..runtime import shader
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.fallback import Unsupported
+from ..runtime.probes import HALF_AND_SINGLE, Pair, noise, probes
 from ..runtime.route import on_adapter
+from . import pointwise
+from .operations import OPERATIONS
 from .strided import TYPES, Walk, constants, walk
 
-Operand = Tensor | float  # a number is within the range of the common dtype
-
-
-class Operation(IntEnum):
-    """On the operands a, b and c, as in csrc/shaders/aten/elementwise.hlsl."""
-
-    MOVE = 0  # a, bit for bit
-    CAST = 1
-    WHERE = 2  # a if c, or else b
-    RANK = 3  # an int32 that is ordered as the float a is, with NaN last
-    CLAMP = 4
-    THRESHOLD = 5  # c if a <= b, or else a
-    GATE = 6  # 0 if a <= b, or else c
-    ABS = 7
-    SIGNUM = 8
-    ADD = 9  # a + c * b
-    MULTIPLY = 10
-    DIVIDE = 11
-    POWER = 12
-    HARDSIGMOID = 13
-    LOG1P = 14
-    EXPM1 = 15
-    SINH = 16
-    TANH = 17
-    ASINH = 18
-    ATANH = 19
-    ERF = 20
-    ERFC = 21
-    ACOSH = 22
-    SIN = 23
-    COS = 24
-    TAN = 25
-    ATAN2 = 26
-    ASIN = 27
-    ACOS = 28
-    TRUNC_DIVIDE = 29
-    FLOOR_DIVIDE = 30
-    FMOD = 31
-    REMAINDER = 32
-    AND = 33
-    OR = 34
-    XOR = 35
-    EQUAL = 36  # from here on, the result is a bool
-    UNEQUAL = 37
-    LESS = 38
-    AT_MOST = 39
+Operand = Tensor | float  # an integer is within the range of the common dtype
 
 
 def _bits(number: float, dtype: torch.dtype) -> int:
+    """A float that a shader computes with is left to the plan's numbers."""
     if dtype is torch.float64:
         return int.from_bytes(struct.pack("<d", number), "little")
-    if dtype.is_floating_point:
-        return int.from_bytes(struct.pack("<f", number), "little")
-    return int(number) % 2**64
+    return 0 if dtype.is_floating_point else int(number) % 2**64
 
 
-def _steps(adapter: Adapter, operation: int, dtype: torch.dtype, out: Walk, *operands: Walk | int) -> list[Packed]:
-    fields: dict[str, int | None] = {"output": 0, "operation": operation, "common_type": TYPES[dtype]}
+def _steps(adapter: Adapter, operation: str, dtype: torch.dtype, out: Walk, *operands: Walk | int) -> list[Packed]:
+    fields: dict[str, Any] = {"output": 0, "OPERATION": operation, "common_type": TYPES[dtype]}
     walks = []
     for i, (name, buffer) in enumerate(zip("abc", ("input", "second", "third"), strict=True)):
         operand = operands[i] if i < len(operands) else 0
@@ -83,47 +41,80 @@ def _steps(adapter: Adapter, operation: int, dtype: torch.dtype, out: Walk, *ope
         is_packed = all(part[f"out{i}"] == math.prod(part[f"size{j}"] for j in range(i)) for i in range(part["axes"]))
         per_thread = max(4 // out.dtype.itemsize, 1) if is_packed else 1
         threads = part["count"] // per_thread + 2  # the first and last words may be shared
-        steps.append(adapter.shader("elementwise", threads, **fields, **part, per_thread=per_thread))
+        steps.append(
+            adapter.shader("elementwise", threads, **fields, **part, per_thread=per_thread, takes_numbers=True)
+        )
     return steps
 
 
 @on_adapter
-def _record(adapter: Adapter, out: Tensor, operation: Operation, dtype: torch.dtype, *operands: Operand) -> None:
-    walks = [walk(each) if isinstance(each, Tensor) else _bits(each, dtype) for each in operands]
-    plan = adapter.plan(_steps, operation, dtype, walk(out), *walks)
-    plan.on_views(*(getattr(each, "_cdata", None) for each in (out, *operands)))
+def _record(adapter: Adapter, out: Tensor, operation: str, dtype: torch.dtype, operands: Any, walks: Any) -> bool:
+    """False if no program takes these operands."""
+    impls = [getattr(each, "_cdata", None) for each in (out, *operands, None, None)]
+    if variant := pointwise.variant_for(operation, dtype, walk(out), *walks):
+        plan = adapter.plan(pointwise.steps, variant, dtype is torch.float16, walk(out), *walks[:3])
+        plan.on_views(*impls, numbers=pointwise.numbers_of(operation, operands))
+    elif f"elementwise OPERATION={operation.upper()}" in shader.programs("elementwise"):
+        forms = [each or _bits(operand, dtype) for each, operand in zip(walks, operands, strict=True)]
+        numbers = [0 if each else operand for each, operand in zip(walks, operands, strict=True)]
+        plan = adapter.plan(_steps, operation, dtype, walk(out), *forms)
+        plan.on_views(*impls, numbers=numbers if dtype in HALF_AND_SINGLE else ())
+    else:
+        return False
+    return True
 
 
-def compute(out: Tensor, operation: Operation, dtype: torch.dtype, *operands: Operand) -> Tensor:
+def compute(out: Tensor, operation: str, dtype: torch.dtype, *operands: Operand) -> Tensor:
     """The operands broadcast to `out`, and are cast to `dtype`. One that overlaps `out` lies just as it does."""
-    if out.numel():
-        _record(out, operation, dtype, *operands)
-    return out
+    walks = [walk(each) if isinstance(each, Tensor) else None for each in operands]
+    if not out.numel() or _record(out, operation, dtype, operands, walks):
+        return out
+    if dtype not in HALF_AND_SINGLE:
+        raise Unsupported("it has a route on the GPU only for floats")
+    plain = [x.expand(out.shape).to(torch.float32).contiguous() if isinstance(x, Tensor) else x for x in operands]
+    if operation == "dropout":
+        plain[2] = plain[2].bool()  # type: ignore[union-attr]
+    return out.copy_(compute(out.new_empty(out.shape, dtype=torch.float32), operation, torch.float32, *plain))
 
 
-@on_adapter
-def flipped(adapter: Adapter, input: Tensor, axes: list[int]) -> Tensor:
+def flipped(input: Tensor, axes: list[int]) -> Tensor:
     out, forwards = torch.empty_like(input), walk(input)
     if out.numel():
         start = forwards.start + sum((input.shape[axis] - 1) * input.stride(axis) for axis in axes)
         strides = tuple(-stride if axis in axes else stride for axis, stride in enumerate(forwards.strides))
-        backwards = forwards._replace(start=start, strides=strides)
-        adapter.plan(_steps, Operation.MOVE, input.dtype, walk(out), backwards).on_views(out._cdata, input._cdata)
+        _record(out, "move", input.dtype, [input], [forwards._replace(start=start, strides=strides)])
     return out
 
 
-@probes("elementwise", exact=True)
-def _(adapter: Adapter) -> Iterator[Pair]:
-    """Small, because nearly every program runs it."""
-    floats, integers = noise((2, 2)) * 300, (noise((2, 2), torch.float64) * 2**62).long()
-    divisors = integers[0] >> 25 | 1
-    for operation, expected, *operands in (
-        (Operation.CAST, floats.half(), floats),
-        (Operation.FMOD, floats.fmod(floats[0]), floats, floats[0]),
-        (Operation.LESS, floats < floats[0], floats, floats[0]),
-        (Operation.MULTIPLY, integers * divisors, integers, divisors),
-        (Operation.FLOOR_DIVIDE, integers // divisors, integers, divisors),
-    ):
+@on_adapter
+def upload_bits(adapter: Adapter, out: Tensor, flags: Tensor) -> Tensor:
+    """Fills a dense tensor of bools, in the order of its memory, from a line on the CPU. Each travels as one bit."""
+    line = walk(out)._replace(shape=flags.shape, strides=(1,))
+    plan = adapter.plan(pointwise.steps, pointwise.FROM_BITS, False, line, line._replace(start=0))
+    bits = pointwise.packed_bits(flags).to(out.device)
+    plan.on_views(out._cdata, bits._cdata, None, None)
+    return out
+
+
+_OF_INTEGERS = "and or xor abs add subtract multiply floor_divide trunc_divide fmod remainder less cast move where"
+
+
+@probes("elementwise")
+def _(adapter: Adapter, operation: str) -> Iterator[Pair]:
+    count, on_cpu, options = OPERATIONS[operation]
+    floats, integers = noise((3, 9)), (noise((3, 9), torch.float64) * 2**62).long()
+    floats[0, 0], integers[1] = math.nan, integers[1] >> 25 | 1
+    floats[0] += 2 * (operation == "acosh")
+    kinds = [floats] * (operation not in ("and", "or", "xor")) + [integers] * (operation in _OF_INTEGERS.split())
+    for values in kinds:
+        expected, uploaded = on_cpu(*values[:count], *options), [x.clone().to(adapter.device) for x in values[:count]]
         out = torch.empty_like(expected, device=adapter.device)
-        compute(out, operation, operands[0].dtype, *(each.to(adapter.device) for each in operands))
-        yield out.cpu(), expected
+        forms = *map(walk, uploaded), *(_bits(each, values.dtype) for each in options)
+        plan = adapter.plan(_steps, operation, values.dtype, walk(out), *forms)
+        plan(out, *(*uploaded, None, None)[:3], numbers=[0] * count + list(options) if values is floats else ())
+        # The halves of an integer, since a float64 would round it.
+        yield (
+            (out.cpu().view(torch.int32), expected.view(torch.int32))
+            if expected.itemsize == 8
+            else (out.cpu(), expected)
+        )

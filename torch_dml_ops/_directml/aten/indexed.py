@@ -39,7 +39,7 @@ def _steps(
     fields = {"output": 0, "input": 1, "second": 2, "third": 3, "c_low": step, "c_high": size}
     fields |= {"a_low": least % 2**32, "a_high": (least >> 32) % 2**32}
     return [
-        adapter.shader("indexed", part["count"], operation=operation, **fields, **part)
+        adapter.shader("indexed", part["count"], task=operation, **fields, **part)
         for part in constants(walks[0].shape, *walks, None, in_order=True)
         for operation in operations
     ]
@@ -48,9 +48,9 @@ def _steps(
 @on_adapter
 def is_within(adapter: Adapter, index: Tensor, least: int, size: int) -> bool:
     """Whether least <= index < size everywhere. It waits for the GPU, and reads four bytes back."""
-    bad, own = torch.zeros(1, dtype=torch.int32, device="cpu").to(index.device), walk(index)
+    bad, own = torch.zeros(2, dtype=torch.float32, device="cpu").to(index.device), walk(index)
     adapter.plan(_steps, (_CHECK,), (own, own, own), 0, size, least).on_views(bad._cdata, None, index._cdata, None)
-    return not bad.cpu().item()
+    return not bad.cpu().any()
 
 
 @on_adapter

@@ -9,12 +9,12 @@ from torch import Tensor
 from ..runtime.adapter import Adapter
 from ..runtime.fallback import Unsupported
 from ..runtime.probes import Pair, noise, probes
-from ..runtime.route import MOST_BYTES, or_through
+from ..runtime.route import check_size, or_through
 
 _INTEGERS, _FLOATS, _BOOLS = range(3)  # as in csrc/shaders/aten/scatter_add.hlsl
 _ENOUGH_THREADS = 2**14
 _MOST_LANES = 256  # they may all want one sum, and only one gets it at a time
-_ADDS_PER_DISPATCH = 2**12  # by a line's lanes together
+_ADDS_PER_DISPATCH = 2**18  # by a line's lanes together, which bounds their retries
 
 
 def _on_cpu(sums: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
@@ -25,41 +25,22 @@ def _on_cpu(sums: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
 def scatter_add(adapter: Adapter, sums: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     """`sums`, which it may overwrite, plus the source. `index` has the source's shape, or only its axis `dim`.
 
-    All are contiguous, none is empty but `sums`, and the source differs in shape from `sums` along `dim` alone.
+    All are contiguous, none is empty, the index has been checked, and the shapes differ along `dim` alone.
     """
     if sums.dtype is torch.float64:
         raise Unsupported("DirectML has no float64 for these operators")
-    if max(sums.nbytes, index.nbytes, source.nbytes) > MOST_BYTES:
-        raise Unsupported("a tensor reaches the limit of 2 GiB")
-    size, length, bad = sums.shape[dim], source.shape[dim], 0
-    if size:
-        lines = source.numel() // length
-        lanes = min(-(-_ENOUGH_THREADS // lines), _MOST_LANES, length)
-        lanes = 1 if torch.are_deterministic_algorithms_enabled() else lanes
-        last_bad = torch.tensor([-1], dtype=torch.int32, device="cpu").to(sums.device)
-        for first in range(0, length, _ADDS_PER_DISPATCH):
-            step = adapter.shader(
-                "scatter_add",
-                lines * lanes,
-                input=source,
-                output=sums,
-                index=index,
-                last_bad=last_bad,
-                lines=lines,
-                inner=math.prod(source.shape[dim + 1 :]),
-                length=length,
-                size=size,
-                lanes=lanes,
-                first_add=first,
-                last_add=min(first + _ADDS_PER_DISPATCH, length),
-                one_index=index.dim() < source.dim(),
-                item_size=sums.itemsize,
-                kind=_FLOATS if sums.is_floating_point() else _BOOLS if sums.dtype is torch.bool else _INTEGERS,
-            )
-            adapter.run(step)
-        bad = int(last_bad)
-    if bad >= 0:
-        raise RuntimeError(f"index {int(index.view(-1)[bad])} is out of bounds for dimension {dim} with size {size}")
+    check_size(sums.nbytes, index.nbytes, source.nbytes)
+    length, lines = source.shape[dim], source.numel() // source.shape[dim]
+    lanes = (
+        1 if torch.are_deterministic_algorithms_enabled() else min(-(-_ENOUGH_THREADS // lines), _MOST_LANES, length)
+    )
+    fields = {"input": source, "output": sums, "index": index, "lines": lines, "lanes": lanes, "length": length}
+    fields |= {"inner": math.prod(source.shape[dim + 1 :]), "size": sums.shape[dim], "item_size": sums.itemsize}
+    fields["kind"] = _FLOATS if sums.is_floating_point() else _BOOLS if sums.dtype is torch.bool else _INTEGERS
+    fields["one_index"] = index.dim() < source.dim()
+    for first in range(0, length, _ADDS_PER_DISPATCH):
+        last = min(first + _ADDS_PER_DISPATCH, length)
+        adapter.run(adapter.shader("scatter_add", lines * lanes, first_add=first, last_add=last, **fields))
     return sums
 
 

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..runtime.fallback import Unsupported
 from ..runtime.memory import ALIGNMENT
-from ..runtime.route import MOST_BYTES
+from ..runtime.route import check_size
 
 # As in csrc/shaders/aten/strided.hlsli. A float64 is only ever moved, as an int64.
 TYPES = {
@@ -46,7 +45,7 @@ def _strides_over(shape: Sequence[int], each: Walk | None) -> list[int]:
     return [0] * (len(shape) - len(own)) + own
 
 
-def _merged_axes(shape: Sequence[int], walks: Sequence[Walk | None], in_order: bool) -> list[list[int]]:
+def merged_axes(shape: Sequence[int], walks: Sequence[Walk | None], in_order: bool = False) -> list[list[int]]:
     """Each axis's size and then its strides, the fastest first. Axes that continue each other become one."""
     axes = [list(axis) for axis in zip(shape, *(_strides_over(shape, each) for each in walks), strict=True)][::-1]
     merged: list[list[int]] = []
@@ -58,14 +57,17 @@ def _merged_axes(shape: Sequence[int], walks: Sequence[Walk | None], in_order: b
     return merged or [[1] * (1 + len(walks))]
 
 
+def check_reach(shape: Sequence[int], axes: list[list[int]], walks: Sequence[Walk | None]) -> None:
+    reach = [sum((axis[0] - 1) * abs(axis[1 + i]) for axis in axes) for i in range(len(walks))]
+    check_size(max(math.prod(shape), *reach) * max(each.dtype.itemsize for each in walks if each))
+
+
 def constants(shape: Sequence[int], *walks: Walk | None, in_order: bool = False) -> Iterator[dict[str, Any]]:
     """For the output and three operands, any of which is None if it is not walked: one dispatch's, or with too many
     axes those of several. `in_order` numbers the elements as the CPU does.
     """
-    axes = _merged_axes(shape, walks, in_order)
-    reach = [sum((axis[0] - 1) * abs(axis[1 + i]) for axis in axes) for i in range(len(walks))]
-    if max(math.prod(shape), *reach) * max(each.dtype.itemsize for each in walks if each) > MOST_BYTES:
-        raise Unsupported("a tensor reaches the limit of 2 GiB")
+    axes = merged_axes(shape, walks, in_order)
+    check_reach(shape, axes, walks)
     starts = [[each.start if each else 0 for each in walks]]
     for size, *strides in axes[_MOST_AXES:]:
         starts = [[a + i * b for a, b in zip(start, strides, strict=True)] for i in range(size) for start in starts]

@@ -20,6 +20,7 @@ from ..runtime.route import or_through, output_like
 Values = Tensor | list[float]
 _INPUT, _OUTPUT, _SCALES, _BIASES = range(4)  # the tensors of a plan
 _WORDS, _FEW = 16, 4  # as in value_scale_2d.hlsl
+_MOST_COMPILED = 16
 
 
 class Planes(NamedTuple):
@@ -43,12 +44,10 @@ def _describe(shape: tuple[int, ...], scale: float, *bias: float) -> Any:
 def _shader_steps(
     adapter: Adapter, count: int, dtypes: tuple[torch.dtype, ...], planes: Planes, inverse: bool, *values: Any
 ) -> list[Packed]:
-    """`values` are the scales and the biases: a few numbers, or how many a tensor has."""
+    """`values` are the scales and the biases: how many there are, and whether they are a plan's numbers."""
     fields: dict[str, Any] = {"count": count, "channels": planes.channels, "plane_size": planes.size}
-    for name, plural, each in zip(("scale", "bias"), ("scales", "biases"), values, strict=True):
-        few = () if isinstance(each, int) else each
-        fields |= {f"few_{plural}": (*few, 0, 0, 0, 0)[:_FEW], f"{plural}_are_few": bool(few)}
-        fields[f"{name}_step"] = (len(few) or each) > 1
+    for name, plural, (length, are_few) in zip(("scale", "bias"), ("scales", "biases"), values, strict=True):
+        fields |= {f"few_{plural}": [0] * _FEW, f"{plural}_are_few": are_few, f"{name}_step": length > 1}
     per_word = 4 // dtypes[1].itemsize
     per_group = LANES * _WORDS * per_word
     if planes.interleaved or planes.size >= per_group:
@@ -63,7 +62,7 @@ def _shader_steps(
         fields |= {"WALK": "cycles", "stride": stride}
     buffers = {"input": _INPUT, "output": _OUTPUT, "scales": _SCALES, "biases": _BIASES}
     variant = {"INPUT": dtypes[0], "OUTPUT": dtypes[1], "INVERSE": inverse}
-    return [adapter.shader("value_scale_2d", threads, **variant, **buffers, **fields)]
+    return [adapter.shader("value_scale_2d", threads, takes_numbers=True, **variant | buffers | fields)]
 
 
 def _descriptor_steps(adapter: Adapter, *args: Any) -> list[Packed]:
@@ -71,22 +70,31 @@ def _descriptor_steps(adapter: Adapter, *args: Any) -> list[Packed]:
     return [step] if step else []
 
 
-def _for_shader(input: Tensor, values: Values) -> tuple[tuple[float, ...] | int, Tensor | None]:
+def _for_shader(input: Tensor, values: Values) -> tuple[tuple[int, bool], list[float], Tensor | None]:
     if isinstance(values, Tensor) and values.is_cpu:
         values = values.flatten().tolist()
     if isinstance(values, list) and len(values) <= _FEW:
-        return tuple(values), None
+        return (len(values), True), (values + [0] * _FEW)[:_FEW], None
     tensor = beside(input, values).contiguous()
-    return tensor.numel(), tensor
+    return (tensor.numel(), False), [0] * _FEW, tensor
 
 
 def by_shader(
     adapter: Adapter, input: Tensor, scale: Values, bias: Values, inverse: bool, output: Tensor, planes: Planes
 ) -> Tensor:
-    (scales, scale_tensor), (biases, bias_tensor) = _for_shader(input, scale), _for_shader(input, bias)
+    (scales, few_scales, scale_tensor), (biases, few_biases, bias_tensor) = (
+        _for_shader(input, x) for x in (scale, bias)
+    )
     plan = adapter.plan(_shader_steps, input.numel(), (input.dtype, output.dtype), planes, inverse, scales, biases)
-    plan(input, output, scale_tensor, bias_tensor)
+    plan(input, output, scale_tensor, bias_tensor, numbers=few_scales + few_biases)
     return output
+
+
+def _may_compile(adapter: Adapter, *numbers: float) -> bool:
+    """A program has a few fixed sets of numbers. If it has many, they change as it runs, and the shader takes them."""
+    if len(adapter.compiled_numbers) < _MOST_COMPILED:
+        adapter.compiled_numbers.add(numbers)
+    return numbers in adapter.compiled_numbers
 
 
 @lru_cache(maxsize=256)
@@ -119,6 +127,7 @@ def value_scale_2d(adapter: Adapter, input: Tensor, scale: Values, bias: Values,
         and len(bias) in (1, 3)
         and dtype is torch.float32
         and input.is_contiguous()
+        and _may_compile(adapter, *scale, *bias)
         and (plan := adapter.plan(_descriptor_steps, shape, *scale, *bias)).steps
     ):
         plan(input, output)
@@ -128,6 +137,7 @@ def value_scale_2d(adapter: Adapter, input: Tensor, scale: Values, bias: Values,
 
 @probes("VALUE_SCALE_2D")
 def _(adapter: Adapter) -> Iterator[Pair]:
+    adapter.compiled_numbers.add((0.3, 1.0, -2.0, 0.5))
     yield from value_scale_2d.both_ways(adapter, noise((2, 3, 5, 7)), [0.3], [1.0, -2.0, 0.5], False)
 
 

@@ -23,6 +23,7 @@ class Adapter:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.faults: dict[str, str] = {}  # what is wrong with each program that has been used; "" for nothing
+        self.compiled_numbers: set[tuple[float, ...]] = set()  # that VALUE_SCALE_2D has been given
         self._unreached: set[str] = set()  # by their probes, so far
         self._carrier = Carrier(device)
         self._compiler = self._carrier.device
@@ -49,7 +50,7 @@ class Adapter:
 
     def shader(self, name: str, threads: int, /, **fields: Any) -> Packed:
         """A step. `fields` are the shader's buffers and constants, by their names; a buffer left unread may be None.
-        Those in capitals choose its variant.
+        Those in capitals choose its variant. If it `takes_numbers`, its plan's numbers become its first constants.
         """
         variant = {key: value for key, value in fields.items() if key.isupper()}
         compiled = shader.load(program := shader.program_of(name, variant))
@@ -68,9 +69,10 @@ class Adapter:
             inputs=len(compiled.buffers),
             groups_x=min(groups, _GROUPS_PER_ROW),
             groups_y=rows,
-            constants=compiled.pack({"threads": threads} | fields),
+            constants=(constants := compiled.pack({"threads": threads} | fields)),
         )
-        return step([fields[buffer] if buffer else None for buffer in compiled.buffers], packed, pipeline)
+        buffers = [fields[buffer] if buffer else None for buffer in compiled.buffers]
+        return step(buffers, packed, pipeline)._replace(constants=constants * fields.get("takes_numbers", 0))
 
     def operator(
         self,

@@ -41,6 +41,7 @@ Step = structure(
     constants=c_char_p,
     dispatchable=c_void_p,
     **dict.fromkeys(("groups_x", "groups_y", "inputs", "outputs"), c_uint32),
+    numbers=c_uint64,
     impls=c_void_p * BUFFERS,
     bytes=c_uint64 * BUFFERS,
 )
@@ -72,12 +73,12 @@ class Packed(NamedTuple):
     step: Any
     operands: Sequence[Operand]
     owner: Any  # of the dispatchable or the pipeline; it and the tensors must outlive the recording
+    constants: bytes = b""  # of a shader that takes its plan's numbers
 
 
 def _aligned(tensor: Tensor) -> Tensor:
     """Under patch(), an input can be a view that starts where memory cannot be bound. An output never is one."""
-    offset = tensor.storage_offset()
-    return tensor.clone() if offset and offset * tensor.itemsize % memory.ALIGNMENT else tensor
+    return tensor if memory.is_aligned(tensor) else tensor.clone()
 
 
 def step(operands: Sequence[Operand], fields: Any, owner: Any = None) -> Packed:
@@ -93,7 +94,10 @@ def step(operands: Sequence[Operand], fields: Any, owner: Any = None) -> Packed:
 
 
 class Plan:
-    """Steps that are packed once. Calling it records them, with the tensors in the places that they left open."""
+    """Steps that are packed once. Calling it records them, with the tensors in the places that they left open.
+
+    `numbers` take the place of the first constants of the shaders that take them, so no plan is made for a number.
+    """
 
     def __init__(self, carrier: "Carrier", steps: Sequence[Packed]) -> None:
         self._record, self._device, self.steps = carrier.record, carrier.torch_device, steps
@@ -110,22 +114,31 @@ class Plan:
                     place = operand if isinstance(operand, int) else self._scratch.index(operand) - len(self._scratch)
                     self._open.append((word + Step.impls.offset // 8, word + Step.bytes.offset // 8, place))
 
-    def __call__(self, *tensors: Tensor | None) -> None:
+    def __call__(self, *tensors: Tensor | None, numbers: Sequence[float] = ()) -> None:
         words = self._words[:]  # aligning a view can run this plan again before it is recorded
         bound = [None if tensor is None else _aligned(tensor) for tensor in tensors]
         bound += [torch.empty(each.words, dtype=torch.int32, device=self._device) for each in self._scratch]
         for impl, size, place in self._open:
             if (tensor := bound[place]) is not None:
                 words[impl], words[size] = tensor._cdata, tensor.nbytes
-        self._record(words.tobytes(), len(self.steps))
+        self._run(words, numbers)
 
-    def on_views(self, *impls: int | None) -> None:
+    def on_views(self, *impls: int | None, numbers: Sequence[float] = ()) -> None:
         """For shaders that are told of strides and offsets. It takes each tensor's `_cdata`, and checks no size."""
         words = self._words[:]
         for impl, _, place in self._open:
             words[impl] = impls[place] or 0
         with lock:
-            self._record(words.tobytes(), len(self.steps))
+            self._run(words, numbers)
+
+    def _run(self, words: array, numbers: Sequence[float]) -> None:
+        changed = {i: array("f", numbers) for i, each in enumerate(self.steps) if numbers and each.constants}
+        for i, constants in changed.items():
+            start = i * ctypes.sizeof(Step) // 8
+            constants.frombytes(self.steps[i].constants[4 * len(numbers) :])
+            words[start + Step.constants.offset // 8] = constants.buffer_info()[0]
+            words[start + Step.numbers.offset // 8] = len(numbers)
+        self._record(words.tobytes(), len(self.steps))
 
 
 class Carrier:

@@ -1,11 +1,13 @@
 """Just enough COM, on ctypes."""
 
+import atexit
 import ctypes
 import os
 import uuid
 import weakref
 from collections.abc import Callable
-from ctypes import POINTER, byref, c_int32, c_void_p
+from ctypes import POINTER, byref, c_int32, c_void_p, py_object
+from functools import partial
 from typing import Any
 
 WINDOWS = os.name == "nt"
@@ -56,12 +58,16 @@ def vtable_entry(address: int, name: str) -> int:
     return ctypes.c_uint64.from_address(address).value + 8 * SLOTS[name]
 
 
-def method(address: int, name: str, returns: Any = c_int32) -> Any:
-    return ctypes.CFUNCTYPE(returns)(ctypes.c_uint64.from_address(vtable_entry(address, name)).value)
+def method(address: int, name: str, returns: Any = c_int32, *arguments: Any) -> Any:
+    return ctypes.CFUNCTYPE(returns, *arguments)(ctypes.c_uint64.from_address(vtable_entry(address, name)).value)
 
 
 def call(address: int, name: str, *args: Any, returns: Any = c_int32) -> Any:
     return method(address, name, returns)(c_void_p(address), *args)
+
+
+_watchers: set[Any] = set()  # a weak reference calls back only while it exists
+atexit.register(_watchers.clear)  # at exit the GPU may be at work, and the driver half unloaded
 
 
 class Object:
@@ -72,8 +78,10 @@ class Object:
         self._as_parameter_ = c_void_p()
         check(create(*args, byref(self._as_parameter_)), action)
         self.address = self._as_parameter_.value or 0
-        # Not at exit, when the GPU may be at work and the driver half unloaded.
-        weakref.finalize(self, call, self.address, "IUnknown::Release").atexit = False
+        # The callback runs no Python, where Ctrl-C would be lost.
+        release = partial(method(self.address, "IUnknown::Release", None, c_void_p, py_object), self.address)
+        _watchers.difference_update([each for each in list(_watchers) if each() is None])
+        _watchers.add(weakref.ref(self, release))
 
     def call(self, name: str, *args: Any, returns: Any = c_int32) -> Any:
         return call(self.address, name, *args, returns=returns)

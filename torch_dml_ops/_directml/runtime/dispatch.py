@@ -24,18 +24,17 @@ _REFRESH_TABLE = (
 )
 
 Kernel = structure("Kernel", **dict.fromkeys(("functor", "boxed", "unboxed", "symbolic"), c_void_p))
-KernelFinder = ctypes.CFUNCTYPE(c_void_p, c_void_p)  # from an operator's entry to the address of a `Kernel`
 _COUNTED: dict[str, Any] = {"methods": c_void_p, "references": c_uint32, "weak_references": c_uint32}
 Guard = structure(
     "Guard",
     **_COUNTED,
     **dict.fromkeys(("stock", "judge", "outside"), Kernel),
     view=c_void_p,
-    find_kernel=KernelFinder,
-    **dict.fromkeys(("arguments", "results", "first_written", "allocates", "training"), c_int32),
+    finder=c_void_p,
+    **dict.fromkeys(("arguments", "results", "first_written", "allocates", "leaves_open", "training"), c_int32),
 )
 Autocast = structure("Autocast", **_COUNTED, **dict.fromkeys(("policy", "arguments", "results", "dtype"), c_int32))
-Repeater = structure("Repeater", **_COUNTED, python=Kernel, plain_keys=c_uint64, arguments=c_int32)
+Repeater = structure("Repeater", **_COUNTED, python=Kernel, plain_keys=c_uint64, arguments=c_int32, leaves_open=c_int32)
 
 
 def entry_of(name: str) -> int:

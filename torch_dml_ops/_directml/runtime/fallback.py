@@ -8,7 +8,10 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 from torch.utils._pytree import tree_map_only
+
+from . import memory
 
 FORCE_VARIABLE = "TORCH_DML_OPS_FORCE_CPU"
 
@@ -55,7 +58,9 @@ def through_cpu(
 
     def download(tensor: Tensor) -> Tensor:
         if not tensor.is_cpu and id(tensor) not in copies:
-            copies[id(tensor)] = tensor.cpu().contiguous()  # some of the CPU's kernels misread strides too
+            # Some of the CPU's kernels misread other strides too.
+            layout = suggest_memory_format(tensor) if memory.has_true_views else torch.contiguous_format
+            copies[id(tensor)] = tensor.cpu().contiguous(memory_format=layout)
         return copies.get(id(tensor), tensor)
 
     with torch._C._DisableAutocast():

@@ -19,6 +19,11 @@ TESTED_VERSIONS = ("2.4.1", "0.2.5.dev240914")  # of torch and torch-directml
 
 # torch's symbols, on Linux and on Windows.
 DISPATCHER = "_ZN3c1010Dispatcher13realSingletonEv", "?realSingleton@Dispatcher@c10@@SAAEAV12@XZ"
+_CONTEXT = "_ZN2at13globalContextEv", "?globalContext@at@@YAAEAVContext@1@XZ"
+_DEFAULT_DTYPE = (
+    "_ZN3c1031get_default_dtype_as_scalartypeEv",
+    "?get_default_dtype_as_scalartype@c10@@YA?AW4ScalarType@1@XZ",
+)
 # Those that the native code calls, by its names for them.
 _FUNCTIONS = {
     "tensor_data": ("_ZNK2at10TensorBase11tensor_dataEv", "?tensor_data@TensorBase@at@@QEBA?AV12@XZ"),
@@ -42,15 +47,22 @@ _FUNCTIONS = {
         "?call@empty_strided@_ops@at@@SA?AVTensor@3@V?$ArrayRef@VSymInt@c10@@@c10@@0V?$optional@W4ScalarType@c10@@@std@@"
         "V?$optional@W4Layout@c10@@@8@V?$optional@UDevice@c10@@@8@V?$optional@_N@8@@Z",
     ),
+    "default_dtype": _DEFAULT_DTYPE,
+    "is_deterministic": ("_ZNK2at7Context23deterministicAlgorithmsEv", "?deterministicAlgorithms@Context@at@@QEBA_NXZ"),
+    "fills_if_deterministic": (
+        "_ZNK2at7Context36deterministicFillUninitializedMemoryEv",
+        "?deterministicFillUninitializedMemory@Context@at@@QEBA_NXZ",
+    ),
 }
 
-Torch = structure("Torch", **dict.fromkeys((*_FUNCTIONS, "dispatcher"), c_void_p))
+Torch = structure("Torch", **dict.fromkeys((*_FUNCTIONS, "dispatcher", "context"), c_void_p))
 native = ctypes.PyDLL(library_path("_directml/carrier-native"))
 
 
 @cache
 def of_torch(symbols: tuple[str, str], returns: Any = c_void_p, *arguments: Any) -> Any:
-    name = "torch_cpu.dll" if com.WINDOWS else "libtorch_cpu.so"
+    stem = "c10" if symbols == _DEFAULT_DTYPE else "torch_cpu"
+    name = f"{stem}.dll" if com.WINDOWS else f"lib{stem}.so"
     library = ctypes.PyDLL(str(Path(torch.__file__).parent / "lib" / name))
     return PYFUNCTYPE(returns, *arguments)((symbols[com.WINDOWS], library))
 
@@ -58,7 +70,9 @@ def of_torch(symbols: tuple[str, str], returns: Any = c_void_p, *arguments: Any)
 @cache
 def use_torch() -> None:
     functions = {name: ctypes.cast(of_torch(symbols), c_void_p) for name, symbols in _FUNCTIONS.items()}
-    native.dml_use_torch(ctypes.byref(Torch(**functions, dispatcher=of_torch(DISPATCHER)())))
+    native.dml_use_torch(
+        ctypes.byref(Torch(**functions, dispatcher=of_torch(DISPATCHER)(), context=of_torch(_CONTEXT)()))
+    )
 
 
 def why_untested() -> str | None:

@@ -27,6 +27,7 @@ def _native(name: str, returns: Any, *arguments: Any) -> Any:
 
 _allocation, _capacity = _native("allocation", c_void_p, c_void_p), _native("capacity", c_uint64, c_void_p)
 _is_partial, _adopt = _native("is_partial", c_int32, c_void_p), _native("adopt", None, c_void_p)
+_size, _exchange = _native("size", c_uint64, c_void_p), _native("exchange", None, c_void_p, c_void_p)
 _move_into = _native("move_into", None, c_void_p, c_void_p, c_uint64)
 
 
@@ -44,8 +45,12 @@ def start_true_views(device: torch.device) -> None:
 
 
 def live_tensors() -> list[Tensor]:
-    """All that Python has on DirectML. It walks the whole heap."""
+    """All that Python has on DirectML. It walks the whole heap, so only the first patch() calls it."""
+    is_frozen = gc.get_freeze_count()
+    gc.unfreeze()  # or the walk would miss those objects
     found = [each for each in gc.get_objects() if issubclass(type(each), Tensor)]
+    if is_frozen:
+        gc.freeze()
     keys = zip(found, map(torch._C._dispatch_keys, found), strict=True)
     # A subclass that dispatches in Python, or a wrapper of torch.func's, has no memory of its own.
     return [each for each, its in keys if its.has(DispatchKey.PrivateUse1) and not any(map(its.has, _WRAPPERS))]
@@ -56,6 +61,10 @@ def _adopt_all(tensors: Iterable[Tensor]) -> None:
     by_allocation: dict[int, list[Tensor]] = {}
     for tensor in tensors:
         by_allocation.setdefault(allocation(tensor), []).append(tensor)
+    for sharers in by_allocation.values():  # one handle for each allocation, before any copy joins it
+        largest = max(sharers, key=Tensor.numel)
+        for tensor in sharers:
+            move_into(tensor, largest)
     for address, sharers in by_allocation.items():
         for tensor in sharers:
             _adopt(tensor._cdata)
@@ -79,12 +88,18 @@ def is_partial(tensor: Tensor) -> bool:
     return bool(_is_partial(tensor._cdata))
 
 
-def is_shared(tensor: Tensor) -> bool:
-    """Whether another view of its allocation may exist."""
-    if not capacity(tensor):
-        return False
-    com.call(allocation(tensor), "IUnknown::AddRef")
-    return com.call(allocation(tensor), "IUnknown::Release") > 1
+def size(tensor: Tensor) -> int:
+    """The bytes that were asked for, which its allocation rounds up to whole words."""
+    return _size(tensor._cdata)
+
+
+def exchange(tensor: Tensor, other: Tensor) -> None:
+    """It and all its views take the other's allocation, and the other takes the old one."""
+    _exchange(tensor._cdata, other._cdata)
+
+
+def is_aligned(tensor: Tensor) -> bool:
+    return not tensor.storage_offset() * tensor.itemsize % ALIGNMENT
 
 
 def move_into(tensor: Tensor, other: Tensor, offset: int = 0) -> None:

@@ -42,6 +42,6 @@ def passes(program: str, adapter: Any, variant: dict[str, Any]) -> bool:
             rtol, atol = torch.finfo(expected.dtype).eps, 1e-5
         else:
             rtol, atol = 0, int(expected.dtype is torch.uint8)
-        return torch.allclose(actual.double(), expected.double(), *((0, 0) if exact else (rtol, atol)))
+        return torch.allclose(actual.double(), expected.double(), rtol * (not exact), atol * (not exact), True)
 
     return all(agree(*pair) for pair in probe(adapter, **{key.lower(): value for key, value in variant.items()}))

@@ -3,7 +3,6 @@
 from functools import cache, reduce
 from typing import Any
 
-import torch
 from torch._C import DispatchKey, DispatchKeySet
 from torch._ops import OpOverload
 
@@ -12,21 +11,27 @@ from . import dispatch
 
 _DEVICE, _AUTOGRAD = DispatchKey.PrivateUse1, DispatchKey.AutogradPrivateUse1
 _PLAIN = _DEVICE, _AUTOGRAD, DispatchKey.ADInplaceOrView, DispatchKey.BackendSelect
+# Their routes rest on nothing but the signature, as tests/directml/test_repeats.py checks.
+REPEATED = (
+    *("roi_pool", "_roi_pool_backward", "_roi_pool_gather", "roi_align", "_roi_align_backward"),
+    *("resample", "_resample_backward", "value_scale_2d", "value_scale_2d_tensor", "_normalize"),
+)
 
 
-def repeating(op: OpOverload, kernel: Any, plain_keys: int = 0) -> Any:
+def repeating(op: OpOverload, kernel: Any, *, above_autograd: bool = False, leaves_open: bool = False) -> Any:
     """A native kernel in front of this one, if the operator takes a tensor and gives one."""
     arguments, results = ([str(each.type) for each in part] for part in (op._schema.arguments, op._schema.returns))
     if results != ["Tensor"] or "Tensor" not in arguments or len(arguments) > dispatch.MOST_ARGUMENTS:
         return kernel
-    return dispatch.native_kernel(dispatch.Repeater(python=kernel, plain_keys=plain_keys, arguments=len(arguments)))
+    plain_keys = dispatch.bits_of(reduce(DispatchKeySet.__or__, map(DispatchKeySet, _PLAIN))) * above_autograd
+    fields = dispatch.Repeater(python=kernel, plain_keys=plain_keys, arguments=len(arguments), leaves_open=leaves_open)
+    return dispatch.native_kernel(fields)
 
 
 @cache
 def repeat_our_operators() -> None:
-    plain_keys = dispatch.bits_of(reduce(DispatchKeySet.__or__, map(DispatchKeySet, _PLAIN)))
-    for name in (name for name in torch._C._dispatch_get_all_op_names() if name.startswith("dml::")):
+    for name in (f"dml::{stem}" for stem in REPEATED):
         op, entry = overload(name), dispatch.entry_of(name)
         for key in _DEVICE, _AUTOGRAD:
-            kernel = repeating(op, dispatch.kernel_in_force(entry, key), plain_keys if key == _AUTOGRAD else 0)
+            kernel = repeating(op, dispatch.kernel_in_force(entry, key), above_autograd=key == _AUTOGRAD)
             dispatch.put_kernel(name, key, kernel)

@@ -16,6 +16,7 @@ from .fallback import FORCE_VARIABLE, Unsupported, forced, through_cpu
 from .probes import Pair
 
 MOST_BYTES = 2**31 - 4  # in a tensor: shaders address it with 32 bits
+MOST_ELEMENTS = 2**31 - 4
 MOST_READS = 2**22  # by one GPU thread: nothing interrupts it, so longer work would freeze the desktop
 
 Args = ParamSpec("Args")
@@ -24,12 +25,21 @@ Result = TypeVar("Result")
 
 def output_like(input: Tensor, shape: Sequence[int], dtype: torch.dtype, strides: Sequence[int] = ()) -> Tensor:
     """An empty tensor on the input's device, if DirectML can handle both. It is contiguous unless it has `strides`."""
+    check_shape(shape)
     if input.dtype is torch.float64:
         raise Unsupported("DirectML has no float64 for these operators")
     check_size(input.nbytes, math.prod(shape) * 4)
-    if strides or dtype is torch.float16:  # for which torch-directml's plain empty() dispatches a cast
+    if strides or dtype is not torch.float32:  # for which torch-directml's plain empty() dispatches a cast
         return torch.empty_strided(shape, strides or packed_strides(shape), dtype=dtype, device=input.device)
     return input.new_empty(shape, dtype=dtype)
+
+
+def check_shape(shape: Sequence[int], span: int = 0) -> None:
+    """No route can help a tensor that DirectML cannot hold."""
+    if max(math.prod(shape), span, *shape) > MOST_ELEMENTS or len(shape) > 64:
+        raise RuntimeError(
+            f"a tensor on DirectML must have under 2^31 elements and at most 64 axes, not shape {list(shape)}"
+        )
 
 
 def check_size(*byte_counts: int) -> None:

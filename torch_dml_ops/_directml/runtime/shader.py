@@ -33,9 +33,18 @@ def program_of(name: str, variant: Mapping[str, Any]) -> str:
     return " ".join([name, *sorted(f"{key}={str(word).removeprefix('torch.').upper()}" for key, word in words.items())])
 
 
+def _archive(name: str) -> zipfile.Path:
+    return zipfile.Path(Path(__file__).parents[1] / "shaders" / f"{name}.zip")
+
+
+@cache
+def programs(name: str) -> frozenset[str]:
+    return frozenset(each.name for each in _archive(name).iterdir())
+
+
 @cache
 def load(program: str) -> Shader:
-    code = zipfile.Path(Path(__file__).parents[1] / "shaders" / f"{program.split()[0]}.zip", program).read_bytes()
+    code = (_archive(program.split()[0]) / program).read_bytes()
     chunk = code[code.index(b"RDEF") + 8 :]
 
     def records(count: int, start: int, words: int) -> Iterator[tuple[int, ...]]:

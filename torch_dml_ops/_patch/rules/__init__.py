@@ -18,6 +18,7 @@ from . import (
     indexing,
     losses,
     norms,
+    optimizers,
     pools,
     products,
     recurrent,
@@ -31,7 +32,7 @@ from . import (
 
 FAMILIES = (
     *(views, copies, creation, elementwise, activations, reductions, sorting, indexing, products),
-    *(convolution, pools, resizes, norms, losses, attention, recurrent, scaling, vision),
+    *(convolution, pools, resizes, norms, losses, attention, recurrent, optimizers, scaling, vision),
 )
 # The way through the CPU rests on these, or would lose the layout that they work on.
 NEVER_FORCED = {op for rule in (*views.RULES, *copies.BY_LAYOUT, *creation.ALLOCATIONS) for op in rule.operators()}

@@ -1,72 +1,65 @@
 """The activations of torch.nn, and their derivatives."""
 
 import math
-from dataclasses import replace
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._directml.aten.elementwise import Operation
+from ..._directml.aten.elementwise import Operand
+from ..._directml.aten.rows import softmax
 from ..call import Call
-from ..envelope import FLOAT32, Envelope
-from ..repairs import contiguous, flatten, in_float32, merge_axes
-from ..rule import GENERIC, Rule, decomposed
-from ..tensors import require
-from .elementwise import UNARY, apply, clamp
+from ..envelope import FLOATS, Envelope
+from ..rule import GENERIC, Repeated, Rule, decomposed
+from ..tensors import apart_from, as_lines, axis_of, in_place, is_differentiated, prepared, require
+from .elementwise import apply
 
 aten = torch.ops.aten
 
 
 def _threshold(input: Tensor, threshold: float = 0, value: float = 0, *, out: Tensor | None = None) -> Tensor:
     require(input.dtype is not torch.bool and (out is None or out.dtype is input.dtype))
-    return apply(Operation.THRESHOLD, input.dtype, input, threshold, value, out=out)
+    return apply("threshold", input.dtype, input, threshold, value, out=out)
 
 
-def _threshold_backward(grad: Tensor, input: Tensor, threshold: float, *, grad_input: Tensor) -> Tensor:
-    return apply(Operation.GATE, torch.result_type(grad, input), input, threshold, grad, out=grad_input)
-
-
-def _hardsigmoid(input: Tensor, *, out: Tensor) -> Tensor:
-    require(input.is_floating_point() and out.dtype is input.dtype)
-    return apply(Operation.HARDSIGMOID, input.dtype, input, out=out)
+def _of_floats(operation: str, *operands: Operand, out: Tensor | None = None) -> Tensor:
+    """Its options keep their digits beside float16."""
+    dtype = reduce(torch.promote_types, [each.dtype for each in operands if isinstance(each, Tensor)])
+    require(dtype.is_floating_point and (out is None or out.dtype is dtype), "it has a route only for floats")
+    return apply(operation, torch.float32, *operands, out=out, gives=dtype)
 
 
 def _hardtanh(input: Tensor, low: float = -1, high: float = 1, *, out: Tensor | None = None) -> Tensor:
-    require(input.is_floating_point() and (out is None or out.dtype is input.dtype), "it has a route only for floats")
     require(low <= high)
-    return clamp(input, low, high, out=out)
+    return _of_floats("clamp", input, low, high, out=out)
 
 
-def _hardswish(input: Tensor, *, out: Tensor | None = None) -> Tensor:
-    require(input.is_floating_point() and (out is None or out.dtype is input.dtype))
-    return torch.mul(input, aten.hardsigmoid(input), out=out)
+def _gelu(suffix: str, *tensors: Tensor, approximate: str = "none", out: Tensor) -> Tensor:
+    require(approximate in ("none", "tanh"))
+    return _of_floats(("gelu" if approximate == "none" else "gelu_tanh") + suffix, *tensors, out=out)
 
 
-def _between(low: float, high: float, input: Tensor, grad: Tensor) -> Tensor:
-    """The gradient where the input is strictly between the bounds, and otherwise 0."""
-    require(input.is_floating_point() and grad.dtype is input.dtype)
-    above = apply(Operation.GATE, input.dtype, input, low, grad, out=None)
-    return apply(Operation.GATE, input.dtype, high, input, above, out=above)
+def _leaky_relu(input: Tensor, slope: float = 0.01, *, out: Tensor) -> Tensor:
+    return _of_floats("leaky_relu", input, slope, out=out)
 
 
-def _hardtanh_backward(grad: Tensor, input: Tensor, low: float, high: float) -> Tensor:
-    return _between(low, high, input, grad)
+def _leaky_relu_backward(grad: Tensor, input: Tensor, slope: float, is_result: bool, *, out: Tensor) -> Tensor:
+    require(slope >= 0 or not is_result)
+    return _of_floats("leaky_relu_backward", grad, input, slope, out=out)
 
 
-def _hardsigmoid_backward(grad: Tensor, input: Tensor) -> Tensor:
-    return _between(-3, 3, input, grad).masked_fill_(input.isnan(), 0).div_(6)
+def _silu_backward(grad: Tensor, input: Tensor) -> Tensor:
+    """Above autograd, where torch would build it from five operators."""
+    if is_differentiated(grad, input) or input.dtype not in FLOATS:
+        return aten.silu_backward.default.decompose(grad, input)
+    return _of_floats("silu_backward", grad, input)
 
 
-def _hardswish_backward(grad: Tensor, input: Tensor) -> Tensor:
-    require(input.is_floating_point())
-    x = input.float()
-    return (grad * torch.where(x >= 3, 1, x / 3 + 0.5)).masked_fill_(x < -3, 0).to(input.dtype)
-
-
-def _leaky_relu_backward(grad: Tensor, input: Tensor, slope: float, is_result: bool) -> Tensor:
-    require(input.is_floating_point() and (slope >= 0 or not is_result))
-    return torch.where(input > 0, grad, grad * slope)
+def _mish_backward(grad: Tensor, input: Tensor) -> Tensor:
+    """Likewise, and each of those would round to float16."""
+    wide = torch.promote_types(input.dtype, torch.float32)
+    return aten.mish_backward.default.decompose(grad.to(wide), input.to(wide)).to(input.dtype)
 
 
 def _shrink_backward(grad: Tensor, input: Tensor, limit: float) -> Tensor:
@@ -77,7 +70,7 @@ def _rrelu(
     input: Tensor, noise: Tensor, low: float = 1 / 8, high: float = 1 / 3, training: bool = False, generator: Any = None
 ) -> Tensor:
     require(not training, "the CPU's generator needs to know which inputs are negative")
-    return aten.leaky_relu(input, (low + high) / 2)
+    return aten.leaky_relu(input.contiguous(), (low + high) / 2)
 
 
 def _logit_backward(grad: Tensor, input: Tensor, eps: float | None = None) -> Tensor:
@@ -86,15 +79,28 @@ def _logit_backward(grad: Tensor, input: Tensor, eps: float | None = None) -> Te
     return (grad / (x * (1 - x))).masked_fill_((x < low) | (x > 1 - low), 0 if is_clamped else math.nan).to(input.dtype)
 
 
-def _log_softmax(input: Tensor, dim: int, half_to_float: bool) -> Tensor:
-    require(input.is_floating_point() and input.numel() and not half_to_float)
-    shifted = input.float() - input.amax(dim, True)
-    return (shifted - shifted.exp().sum(dim, True).log()).to(input.dtype)
+def _along(task: str, dim: int, out: Tensor, *tensors: Tensor) -> Tensor:
+    first = tensors[0]
+    require(first.is_floating_point() and all((x.dtype, x.shape) == (first.dtype, first.shape) for x in tensors))
+    out, axis = prepared(out, first, first.shape, first.dtype), axis_of(first, dim)
+    if not out.numel():
+        return out
+    plain = [apart_from(out, each.contiguous()) for each in tensors]
+    return in_place(out, lambda target: softmax(target, as_lines(plain[0], axis)[1], task, *plain))
+
+
+def _softmax(task: str, input: Tensor, dim: int, half_to_float: bool, *, out: Tensor) -> Tensor:
+    require(not half_to_float)
+    return _along(task, dim, out, input)
+
+
+def _softmax_backward(task: str, grad: Tensor, result: Tensor, dim: int, dtype: Any, *, out: Tensor) -> Tensor:
+    return _along(task, dim, out, grad, result)
 
 
 def _log_sigmoid(input: Tensor) -> tuple[Tensor, Tensor]:
     require(input.is_floating_point())
-    x = input.float()
+    x = input.float().contiguous()
     tail = (-x.abs()).exp()
     return (x.clamp(max=0) - tail.log1p()).to(input.dtype), tail.to(input.dtype)
 
@@ -108,68 +114,62 @@ def _same_shapes(call: Call) -> tuple[int, ...] | None:
     return shapes.pop() if len(shapes) == 1 else None
 
 
-def _is_along_an_axis(call: Call) -> bool:
-    """a `dim` that exists."""
-    return -call.self.dim() <= call.dim < call.self.dim() and not call.half_to_float
+def _is_exact(call: Call) -> bool:
+    """no approximation."""
+    return call.approximate == "none"
 
 
-def _has_plain_options(call: Call) -> bool:
-    """finite options that torch accepts."""
-    options = [value for value in call.arguments.values() if isinstance(value, (int, float))]
-    return all(abs(value) <= 1e4 for value in options) and call.arguments.get("approximate", "none") in ("none", "tanh")
-
-
-_POINTWISE = Envelope(in_place=True, shape=_same_shapes, when=_has_plain_options)
-_IN_FLOAT32 = Envelope(FLOAT32, shape=_same_shapes, when=_has_plain_options)
-_SOFTMAX = Envelope(axes=range(1, 6), strided=["self"], shape=_same_shapes, when=_is_along_an_axis)
+_ONE_DISPATCH = "Takes several dispatches"
 _STRIDES = "Takes a strided tensor for a contiguous one"
 
+
+def _function(ops: Any, operation: str, why: str, **fields: Any) -> Rule:
+    return Repeated(ops, instead=partial(_of_floats, operation), why=why, **fields)
+
+
 RULES = [
-    Rule(
+    Repeated(
         [aten.relu.default, aten.relu_.default, aten.relu.out, aten.threshold.out],
         instead=_threshold,
         why="Turns NaN into 0",
     ),
-    Rule(aten.threshold_backward.grad_input, instead=_threshold_backward, why=_STRIDES),
-    Rule(aten.hardsigmoid.out, instead=_hardsigmoid, why="Turns NaN into 0"),
-    Rule(
-        [aten.hardtanh.default, aten.hardtanh_.default, aten.hardtanh.out],
-        instead=_hardtanh,
-        why="Takes six dispatches",
+    Repeated([aten.hardtanh.default, aten.hardtanh_.default, aten.hardtanh.out], instead=_hardtanh, why=_ONE_DISPATCH),
+    Repeated(aten.leaky_relu.out, instead=_leaky_relu, why=f"Compiles a kernel for each slope. {_STRIDES}"),
+    Repeated(
+        aten.gelu.out,
+        stock=Envelope(strided=["self"], shape=_same_shapes, when=_is_exact),
+        instead=partial(_gelu, ""),
+        why=_STRIDES,
     ),
-    Rule(
+    _function(aten.hardsigmoid.out, "hardsigmoid", "Turns NaN into 0"),
+    _function(
         [aten.hardswish.default, aten.hardswish_.default, aten.hardswish.out],
-        stock=UNARY,
-        instead=_hardswish,
-        why="Aborts on six axes",
+        "hardswish",
+        "Aborts on six axes, and costs the software device three times as much",
     ),
-    Rule(aten.silu.out, stock=UNARY, repairs=[contiguous, flatten], why="Aborts on six axes"),
-    Rule(aten.gelu.out, stock=replace(_POINTWISE, in_place=False), repairs=[contiguous, flatten], why=_STRIDES),
-    Rule(
-        aten.leaky_relu.out,
-        stock=replace(_POINTWISE, may_overflow=True),
-        repairs=[contiguous, in_float32, flatten],
-        why=_STRIDES,
-    ),
-    Rule(
-        [aten.gelu_backward.grad_input, aten.sigmoid_backward.grad_input, aten.tanh_backward.grad_input],
-        stock=_IN_FLOAT32,
-        repairs=[contiguous, in_float32, flatten],
-        why=_STRIDES,
-    ),
-    Rule(aten.leaky_relu_backward.grad_input, instead=_leaky_relu_backward, why="Takes the other slope at 0"),
-    Rule(aten.hardsigmoid_backward.grad_input, instead=_hardsigmoid_backward, why="Wrong at the corners"),
-    Rule(aten.hardswish_backward.default, instead=_hardswish_backward, why=_STRIDES),
-    Rule([aten.hardtanh_backward.default, aten.hardtanh_backward.grad_input], instead=_hardtanh_backward, why=_STRIDES),
+    _function(aten.silu.out, "silu", _ONE_DISPATCH),
+    _function(aten.threshold_backward.grad_input, "threshold_backward", _STRIDES),
+    _function([aten.hardtanh_backward.default, aten.hardtanh_backward.grad_input], "hardtanh_backward", _STRIDES),
+    _function(aten.hardsigmoid_backward.grad_input, "hardsigmoid_backward", "Wrong at the corners"),
+    _function(aten.hardswish_backward.default, "hardswish_backward", _STRIDES),
+    _function(aten.sigmoid_backward.grad_input, "sigmoid_backward", _ONE_DISPATCH),
+    _function(aten.tanh_backward.grad_input, "tanh_backward", _ONE_DISPATCH),
+    _function(aten.silu_backward.grad_input, "silu_backward", "Has no kernel"),
+    Repeated(aten.silu_backward.default, instead=_silu_backward, takes_float64=True, why=_ONE_DISPATCH),
+    Rule(aten.mish_backward.default, instead=_mish_backward, takes_float64=True, why="Rounds each step to float16"),
+    Repeated(aten.gelu_backward.grad_input, instead=partial(_gelu, "_backward"), why=_ONE_DISPATCH),
+    Repeated(aten.leaky_relu_backward.grad_input, instead=_leaky_relu_backward, why="Takes the other slope at 0"),
     Rule([aten.softplus.out, aten.softplus_backward.grad_input], instead=decomposed, why="Ignores `threshold`"),
     Rule(aten.hardswish_backward.out, borrowed=GENERIC, why="The form without `out` does the work"),
     Rule([aten._prelu_kernel.default, aten._prelu_kernel_backward.default], instead=decomposed, why="Aborts on images"),
-    Rule(aten._softmax.out, stock=_SOFTMAX, repairs=[contiguous, merge_axes], why="Ignores the strides of `out`"),
-    Rule(aten._log_softmax.out, instead=_log_softmax, why="Loses NaN"),
-    Rule(
-        [aten._softmax_backward_data.out, aten._log_softmax_backward_data.out],
-        instead=decomposed,
-        why="It is a few products and a sum",
+    Repeated(aten._softmax.out, instead=partial(_softmax, "softmax"), why=f"{_ONE_DISPATCH}, and sums in float16"),
+    Repeated(aten._log_softmax.out, instead=partial(_softmax, "log_softmax"), why="Loses NaN"),
+    *(
+        Repeated(op, instead=partial(_softmax_backward, task), why=_ONE_DISPATCH)
+        for op, task in (
+            (aten._softmax_backward_data.out, "softmax_backward"),
+            (aten._log_softmax_backward_data.out, "log_softmax_backward"),
+        )
     ),
     Rule(
         [aten.log_sigmoid_forward.default, aten.log_sigmoid_forward.output], instead=_log_sigmoid, why="Has no kernel"
@@ -186,7 +186,6 @@ RULES = [
         [
             *(aten.elu.out, aten.elu_backward.grad_input, aten.mish.out),
             *(aten.glu.out, aten.glu_backward.default, aten.hardshrink.out, aten.softshrink.out),
-            aten.silu_backward.grad_input,
         ],
         instead=decomposed,
         why="Has no kernel",

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..envelope import FLOAT32, Envelope
+from ..envelope import Envelope
 from ..rule import CPUS, Rule
 from ..tensors import require
 
@@ -44,9 +44,9 @@ def _activated_product(
 RULES = [
     Rule(
         aten._scaled_dot_product_attention_math.default,
-        stock=Envelope(dtypes=FLOAT32, strided=["query", "key", "value", "attn_mask"]),
+        stock=Envelope(strided=["query", "key", "value", "attn_mask"]),
         instead=_attention,
-        only_moves=True,
+        takes_float64=True,
         why="Rounds the scores to float16, where they can also overflow",
     ),
     Rule(

@@ -53,7 +53,7 @@ def _backward_on_cpu(grad: Tensor, input: Tensor, weight: Tensor, *args: Any) ->
     return aten.convolution_backward(grad, input, weight, [grad.shape[1]], *args)
 
 
-_PLAIN = Envelope(may_overflow=True, strided=["input", "grad_output"], when=_is_plain)
+_PLAIN = Envelope(strided=["input", "grad_output"], when=_is_plain)
 _WHY = "Misreads strides, misplaces `output_padding`, and raises on a grouped transposition or three axes"
 
 RULES = [
@@ -62,6 +62,7 @@ RULES = [
         stock=_PLAIN,
         repairs=[contiguous, in_float32],
         instead=_transposed,
+        keeps_format=True,
         on_cpu=aten.convolution,
         why=_WHY,
     ),

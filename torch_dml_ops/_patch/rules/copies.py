@@ -6,14 +6,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import DispatchKeySet
 
-from ..._directml.aten.elementwise import Operation, compute, flipped
+from ..._directml.aten.elementwise import compute, flipped
 from ..._directml.aten.strided import TYPES
 from ..._directml.runtime import fallback, memory
 from ..._directml.runtime.fallback import Unsupported
 from ..call import Call
 from ..envelope import FLOATS, MOST_AXES, Envelope
-from ..rule import CPUS, GENERIC, Rule, decomposed
+from ..rule import CPUS, GENERIC, Repeated, Rule, decomposed
 from ..tensors import (
     apart_from,
     axes_of,
@@ -31,9 +32,16 @@ from .views import retyped
 aten = torch.ops.aten
 
 
+def _is_one_number(tensor: Tensor) -> bool:
+    """torch-directml uploads it by compiling a fill, which it keeps."""
+    return tensor.numel() == 1 and tensor.itemsize > 1
+
+
 def _is_plain_copy(call: Call) -> bool:
-    """one shape; floats on the device, and whole allocations to and from the host."""
+    """one shape; floats on the device, and whole allocations to and from the host, but for one number."""
     if call.self.shape != call.src.shape or call.non_blocking or call.self.is_neg() or call.src.is_neg():
+        return False
+    if call.src.is_cpu and _is_one_number(call.src):
         return False
     if call.self.is_cpu or call.src.is_cpu:
         return (
@@ -63,10 +71,10 @@ def _copy_on_device(target: Tensor, source: Tensor) -> None:
     source = readable_while_writing(target, source)
     try:
         if source.dtype is target.dtype:
-            compute(target, Operation.MOVE, target.dtype, source)
+            compute(target, "move", target.dtype, source)
         else:
             require(torch.float64 not in (source.dtype, target.dtype), "DirectML has no exact float64")
-            compute(target, Operation.CAST, target.dtype, source)
+            compute(target, "cast", target.dtype, source)
     except Unsupported as reason:
         _copy_by_the_cpu(target, source, reason)
 
@@ -105,7 +113,11 @@ def _copy_(target: Tensor, source: Tensor | float, non_blocking: bool = False) -
     if target.is_cpu:
         return target.copy_(source)
     if source.is_cpu and _is_whole(target):
-        return target.copy_(source.expand(target.shape).to(target.dtype).contiguous())
+        values = source.expand(target.shape).to(target.dtype).contiguous()
+        if _is_one_number(values):
+            retyped(target, torch.uint8)[: values.itemsize].copy_(values.as_strided([1], [1]).view(torch.uint8))
+            return target
+        return target.copy_(values)
     _copy_on_device(target, _uploaded(source, target) if source.is_cpu else source)
     return target
 
@@ -209,30 +221,33 @@ def _pad_backward(on_cpu: Any, grad: Tensor, input: Tensor, padding: list[int]) 
 def _padding(ops: list[Any], on_cpu: Any) -> Rule:
     kernel = _pad_backward if "backward" in ops[0].name() else _pad
     why = "Wrong with unequal or negative padding"
-    return Rule(ops, instead=partial(kernel, on_cpu), only_moves=kernel is _pad, why=why)
+    return Rule(
+        ops, instead=partial(kernel, on_cpu), takes_float64=kernel is _pad, keeps_format=kernel is _pad, why=why
+    )
 
 
+_FORMAT = "torch's own kernel loses the memory format"
 BY_LAYOUT = [
-    Rule(
+    Repeated(
         aten.copy_.default,
         stock=Envelope(
             dtypes=TYPES, axes=range(MOST_AXES + 1), strided=["self", "src"], on_host=True, when=_is_plain_copy
         ),
         instead=_copy_,
-        only_moves=True,
+        takes_float64=True,
         why="Misreads a broadcast, overruns a view, keeps 32 bits of 64, and saturates casts",
     ),
     Rule(
         [aten._copy_from.default, aten._copy_from_and_resize.default],
         instead=_copy_from,
-        only_moves=True,
+        takes_float64=True,
         why="Does not resize its target",
     ),
-    Rule(aten._local_scalar_dense.default, instead=_item, only_moves=True, why="Reads a view's whole allocation"),
+    Rule(aten._local_scalar_dense.default, instead=_item, takes_float64=True, why="Reads a view's whole allocation"),
     Rule(
         aten.as_strided_scatter.default,
         instead=_with_strided_part,
-        only_moves=True,
+        takes_float64=True,
         why="torch's own kernel needs a storage",
     ),
 ]
@@ -240,15 +255,15 @@ RULES = [
     *BY_LAYOUT,
     Rule(
         aten.cat.out,
-        stock=Envelope(axes=range(1, 6), strided=["tensors"], shape=_cat_shape),
+        stock=Envelope(FLOATS, axes=range(1, 6), strided=["tensors"], shape=_cat_shape),
         instead=_cat,
-        only_moves=True,
+        takes_float64=True,
         why="Raises on an empty part",
     ),
-    Rule(aten.flip.default, instead=_flip, only_moves=True, why="Crashes on a negative axis"),
-    Rule(aten.repeat.default, instead=_repeat, only_moves=True, why="Raises on a tensor without elements"),
-    Rule(aten.tril.out, instead=partial(_triangle, torch.le), only_moves=True, why="Wrong with four axes"),
-    Rule(aten.triu.out, instead=partial(_triangle, torch.ge), only_moves=True, why="As `tril`"),
+    Repeated(aten.flip.default, instead=_flip, takes_float64=True, why="Crashes on a negative axis"),
+    Rule(aten.repeat.default, instead=_repeat, takes_float64=True, why="Raises on a tensor without elements"),
+    Rule(aten.tril.out, instead=partial(_triangle, torch.le), takes_float64=True, why="Wrong with four axes"),
+    Rule(aten.triu.out, instead=partial(_triangle, torch.ge), takes_float64=True, why="As `tril`"),
     Rule(aten.constant_pad_nd.default, borrowed=GENERIC, why="Wrong if it crops, and reuses an earlier call's value"),
     _padding([aten.reflection_pad1d.out], aten.reflection_pad1d),
     _padding([aten.reflection_pad1d_backward.grad_input], aten.reflection_pad1d),
@@ -261,15 +276,31 @@ RULES = [
     _padding([aten.replication_pad2d.out], aten.replication_pad2d),
     _padding([aten.replication_pad2d_backward.default], aten.replication_pad2d),
     *(
-        Rule(op, instead=partial(_with_part, view), only_moves=True, why="torch's own kernel needs a storage")
+        Rule(op, instead=partial(_with_part, view), takes_float64=True, why="torch's own kernel needs a storage")
         for op, view in (
             (aten.slice_scatter.default, aten.slice),
             (aten.select_scatter.default, aten.select),
             (aten.diagonal_scatter.default, aten.diagonal),
         )
     ),
+    *(
+        Rule(
+            op,
+            instead=partial(op.redispatch, DispatchKeySet(GENERIC)),
+            takes_float64=True,
+            keeps_format=True,
+            why=_FORMAT,
+        )
+        for op in (aten.pixel_shuffle.default, aten.pixel_unshuffle.default)
+    ),
     Rule(aten.roll.default, borrowed=CPUS, why="Has no kernel"),
-    Rule(aten.channel_shuffle.default, instead=_shuffle_channels, only_moves=True, why="Has no kernel"),
+    Rule(
+        aten.channel_shuffle.default,
+        instead=_shuffle_channels,
+        keeps_format=True,
+        takes_float64=True,
+        why="Has no kernel",
+    ),
     Rule(
         [aten.im2col.default, aten.col2im.default, aten.unfold_backward.default],
         instead=decomposed,

@@ -6,13 +6,17 @@ import torch
 import torch_directml
 from torch import Tensor
 
-from ..._directml.aten.elementwise import Operation, compute
+from ..._directml.aten.elementwise import compute, upload_bits
 from ..._directml.aten.strided import TYPES
-from ..._directml.runtime.route import MOST_BYTES
+from ..._directml.runtime import memory
+from ..._directml.runtime.bridge import lock
+from ..._directml.runtime.route import MOST_ELEMENTS, check_shape
+from .. import stock
 from ..call import Call
-from ..envelope import MOST_AXES, Envelope
-from ..rule import GENERIC, Rule
+from ..envelope import FLOATS, MOST_AXES, Envelope
+from ..rule import GENERIC, Repeated, Rule
 from ..tensors import require
+from .elementwise import apply, filling
 
 aten = torch.ops.aten
 
@@ -22,8 +26,12 @@ def check_dtype(dtype: torch.dtype) -> None:
         raise NotImplementedError(f"DirectML has no {dtype}: cast the tensor, or keep it on the CPU")
 
 
+def _fills_new_memory() -> bool:
+    return torch.are_deterministic_algorithms_enabled() and torch._C._get_deterministic_fill_uninitialized_memory()
+
+
 def _can_allocate(call: Call) -> bool:
-    """a dtype and an adapter that exist, under 2^31 elements, up to 8 axes, and no memory format."""
+    """a dtype and an adapter that exist, under 2^31 elements, up to 8 axes, no memory format, and no fill."""
     strides = call.arguments.get("stride")
     if min([*call.size, *(strides or ())], default=0) < 0 or (strides is not None and len(strides) != len(call.size)):
         return False
@@ -32,9 +40,10 @@ def _can_allocate(call: Call) -> bool:
         call.dtype in TYPES
         and len(call.size) <= MOST_AXES
         and call.device.index in range(torch_directml.device_count())
-        and max(torch.Size(call.size).numel(), span, *call.size) <= MOST_BYTES
+        and max(torch.Size(call.size).numel(), span, *call.size) <= MOST_ELEMENTS
         and call.arguments.get("memory_format") in (None, torch.contiguous_format)
         and not call.pin_memory
+        and not _fills_new_memory()
     )
 
 
@@ -48,44 +57,48 @@ def _empty(*geometry: list[int], device: torch.device, dtype: Any = None, **opti
     if device.index >= torch_directml.device_count():
         raise RuntimeError(f"there is no {device}: DirectML has {torch_directml.device_count()} adapters")
     span = plan.untyped_storage().nbytes() // plan.itemsize
-    if max(plan.numel(), span, *plan.shape) > MOST_BYTES or plan.dim() > 64:
-        raise RuntimeError(
-            f"a tensor on DirectML must have under 2^31 elements and at most 64 axes, not shape {list(plan.shape)}"
-        )
-    if plan.dim() > MOST_AXES:
-        line = torch.empty_strided([span], [1], dtype=plan.dtype, device=device)
-        return line.as_strided(plan.shape, plan.stride()).data
-    return torch.empty_strided(plan.shape, plan.stride(), dtype=plan.dtype, device=device)
-
-
-def _is_finite(call: Call) -> bool:
-    """a finite value."""
-    return abs(call.arguments.get("value", 0)) <= torch.finfo(call.self.dtype).max
+    check_shape(plan.shape, span)
+    geometry = ([span], [1]) if plan.dim() > MOST_AXES else (plan.shape, plan.stride())  # type: ignore[assignment]
+    new = stock.call(aten.empty_strided.default, *geometry, dtype=plan.dtype, device=device)
+    is_ours = lock._is_owned() or not memory.has_true_views  # type: ignore[attr-defined]
+    if _fills_new_memory() and not is_ours:
+        new.as_strided([span], [1]).fill_(torch.empty((), dtype=plan.dtype, device="cpu"))
+    return new.as_strided(plan.shape, plan.stride()).data if plan.dim() > MOST_AXES else new
 
 
 def _fill_(input: Tensor, value: Tensor | float = 0) -> Tensor:
-    once = input.as_strided(
-        [size if step else min(size, 1) for size, step in zip(input.shape, input.stride(), strict=True)], input.stride()
-    )
+    once = input
+    if 0 in input.stride():
+        sizes = [size if step else min(size, 1) for size, step in zip(input.shape, input.stride(), strict=True)]
+        once = input.as_strided(sizes, input.stride())
     if isinstance(value, Tensor) and not value.is_cpu:
         require(not value.dim())
         once.copy_(value.clone())
     else:
-        number = torch.empty((), dtype=input.dtype, device="cpu").fill_(value).item()  # torch's own checks
-        compute(once, Operation.CAST, input.dtype, number)
+        compute(once, "cast", input.dtype, filling(value, input.dtype))
     return input
+
+
+def _bernoulli_(input: Tensor, p: float = 0.5, *, generator: Any = None) -> Tensor:
+    """The CPU draws in the order of the tensor's memory, so its twin has the same strides."""
+    drawn = torch.empty_like(input, device="cpu")
+    require(input.numel() and drawn.stride() == input.stride())
+    flags = drawn.bernoulli_(p, generator=generator).as_strided([input.numel()], [1]).bool()
+    kept = upload_bits(input if input.dtype is torch.bool else torch.empty_like(input, dtype=torch.bool), flags)
+    return input.copy_(kept)
 
 
 def _dropout(input: Tensor, p: float, train: bool | None) -> tuple[Tensor, Tensor]:
     require(input.is_floating_point() and input.numel())
     if train is False:
         return input.clone(), torch.ones_like(input, dtype=torch.bool)
-    kept = torch.empty_like(input, dtype=torch.bool, device="cpu").bernoulli_(1 - p).to(input.device)
+    kept = torch.empty_like(input, dtype=torch.bool).bernoulli_(1 - p)
     return _scale_kept(input, kept, 1 / (1 - p) if p < 1 else 0), kept
 
 
 def _scale_kept(input: Tensor, kept: Tensor, scale: float) -> Tensor:
-    return input * kept * scale
+    require(input.is_floating_point() and kept.dtype is torch.bool)
+    return apply("dropout", torch.float32, input, 0, kept, scale, out=None, gives=input.dtype)
 
 
 def _zeros(size: list[int], **options: Any) -> Tensor:
@@ -117,21 +130,27 @@ RULES = [
         why="The form without `out` does the work",
     ),
     Rule(aten._efficientzerotensor.default, instead=_zeros, why="Plain zeros serve as well"),
-    Rule(
-        [aten.fill_.Scalar, aten.zero_.default],
-        stock=Envelope(when=_is_finite),
+    Repeated(
+        aten.zero_.default,
+        stock=Envelope(FLOATS),
         instead=_fill_,
-        only_moves=True,
+        takes_float64=True,
         why="Keeps 32 bits of 64, and writes past the end of a view",
     ),
-    Rule(aten.fill_.Tensor, instead=_fill_, only_moves=True, why="Keeps 32 bits of 64"),
+    Repeated(
+        [aten.fill_.Scalar, aten.fill_.Tensor],
+        instead=_fill_,
+        takes_float64=True,
+        any_numbers=True,
+        why="As `zero_`, and compiles a kernel for each number",
+    ),
     Rule(
         [aten.arange.start_out, aten.linspace.out],
         why="Counts in float32. The CPU makes the values, and nothing is read back",
     ),
     Rule(
         [
-            *(aten.uniform_.default, aten.normal_.default, aten.exponential_.default, aten.bernoulli_.float),
+            *(aten.uniform_.default, aten.normal_.default, aten.exponential_.default),
             *(aten.random_.default, getattr(aten.random_, "from"), aten.random_.to, aten.randperm.generator_out),
         ],
         why="The CPU makes the values, and nothing is read back",
@@ -140,12 +159,13 @@ RULES = [
         [aten.bernoulli.out, aten.bernoulli_.Tensor, aten.multinomial.default, aten.multinomial.out],
         why="the CPU's generator needs the probabilities",
     ),
+    Rule(aten.bernoulli_.float, instead=_bernoulli_, takes_float64=True, why="The CPU draws, and sends a bit for each"),
     Rule(aten.native_dropout.default, instead=_dropout, why="The CPU draws the mask"),
-    Rule(aten.native_dropout_backward.default, instead=_scale_kept, why="It is two products"),
+    Repeated(aten.native_dropout_backward.default, instead=_scale_kept, why="Takes two dispatches"),
     Rule(
         [aten.native_dropout.out, aten.native_dropout_backward.out],
         borrowed=GENERIC,
         why="The form without `out` does the work",
     ),
-    Rule([aten._to_sparse.default, aten._to_sparse.out], instead=_to_sparse, only_moves=True, why="Stays dense"),
+    Rule([aten._to_sparse.default, aten._to_sparse.out], instead=_to_sparse, takes_float64=True, why="Stays dense"),
 ]

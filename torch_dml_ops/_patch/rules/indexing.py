@@ -7,11 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._directml.aten.elementwise import Operation
 from ..._directml.aten.indexed import Places, gather, is_within, scatter
 from ..._directml.aten.scatter_add import scatter_add
 from ..rule import GENERIC, Rule
-from ..tensors import apart_from, axis_of, broadcast, check_writable, copy_of, prepared, require
+from ..tensors import apart_from, axis_of, broadcast, check_writable, in_place, prepared, require
 from .elementwise import apply
 
 aten = torch.ops.aten
@@ -62,10 +61,12 @@ def select_at(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def add_at(sums: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
-    """`index_add`, or `scatter_add` for an index of the source's shape. It may overwrite `sums`."""
+    """`index_add_`, or `scatter_add_` for an index of the source's shape. The indices are known to be good."""
     if not source.numel():
         return sums
-    return scatter_add(sums, dim % sums.dim(), index.long().contiguous(), source.contiguous())
+    check_writable(sums)
+    given = [apart_from(sums, each.contiguous()) for each in (index.long(), source)]
+    return in_place(sums, lambda plain: plain.copy_(scatter_add(plain, dim % sums.dim(), *given)), reads=True)
 
 
 def _fits_beside(index: Tensor, input: Tensor, axis: int | None) -> bool:
@@ -108,12 +109,11 @@ def _scatter(input: Tensor, dim: int, index: Tensor, source: Any, *, reduce: str
     require(index.dtype is torch.int64 and not index.is_cpu and _fits_beside(index, line, axis))
     covered = [slice(size) for size in index.shape]
     source, index = apart_from(out, source[tuple(covered)]), apart_from(out, index)
+    _checked(index, input.device, line.shape[axis])
     if reduce:
         covered[axis] = slice(None)
-        sums = add_at(copy_of(line[tuple(covered)]), axis, index, source.expand(index.shape))
-        _begun(input, out)[tuple(covered)].copy_(sums)
+        add_at(_begun(input, out)[tuple(covered)], axis, index, source.expand(index.shape))
     else:
-        _checked(index, input.device, line.shape[axis])
         _put(_along(_begun(input, out), axis, index, index.shape), source)
     return out
 
@@ -128,10 +128,12 @@ def _check_rows(input: Tensor, axis: int, index: Tensor, source: Tensor) -> None
     require(source.dtype is input.dtype and source.device == input.device and index.dtype in _INDICES)
 
 
-def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
+def _index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1, out: Tensor) -> Tensor:
     _check_rows(input, axis := axis_of(input, dim), index, source)
     scaled = source if alpha == 1 else source * source.new_full((), alpha)
-    return add_at(copy_of(input), axis, index.to(input.device).view(-1), scaled)
+    scaled, index = apart_from(out, scaled), apart_from(out, _checked(index, input.device, input.shape[axis]).view(-1))
+    add_at(_begun(input, out), axis, index, scaled)
+    return out
 
 
 def _index_copy(input: Tensor, dim: int, index: Tensor, source: Tensor, *, out: Tensor) -> Tensor:
@@ -151,7 +153,12 @@ def _index_fill_(input: Tensor, dim: int, index: Tensor, value: float) -> Tensor
 def _embedding_backward(grad: Tensor, index: Tensor, rows: int, padding: int, scale_by_frequency: bool) -> Tensor:
     require(not scale_by_frequency, "scale_grad_by_freq has no route on the GPU")
     width = grad.shape[-1]
-    sums = add_at(grad.new_zeros(rows, width), 0, index.reshape(-1), grad.reshape(index.numel(), width))
+    sums = add_at(
+        grad.new_zeros(rows, width),
+        0,
+        _checked(index, grad.device, rows).reshape(-1),
+        grad.reshape(index.numel(), width),
+    )
     if 0 <= padding < rows:
         sums[padding] = 0
     return sums
@@ -185,8 +192,8 @@ def _combined(input: Tensor, given: dict[int, Tensor], steps: Sequence[int]) -> 
     """The sum of each coordinate, counted from the front, times its step."""
     total: Tensor | int = 0
     for (axis, index), step in zip(given.items(), steps, strict=True):
-        from_front = apply(Operation.REMAINDER, torch.int64, index, max(input.shape[axis], 1), out=None)
-        total = apply(Operation.ADD, torch.int64, total, from_front, step, out=None)
+        from_front = apply("remainder", torch.int64, index, max(input.shape[axis], 1), out=None)
+        total = apply("add", torch.int64, total, from_front, step, out=None)
     return torch.as_tensor(total)
 
 
@@ -213,8 +220,8 @@ def _accumulate(input: Tensor, given: dict[int, Tensor], values: Tensor) -> None
     rows = _combined(input, given, [math.prod(sizes[i + 1 :]) for i in range(len(axes))])
     arranged = input.permute(*before, *axes, *after)
     outer, inner = (math.prod(input.shape[axis] for axis in group) for group in (before, after))
-    sums = add_at(copy_of(arranged).view(outer, -1, inner), 1, rows.reshape(-1), values.reshape(outer, -1, inner))
-    arranged.copy_(sums.view(arranged.shape))
+    added = rows.reshape(-1), values.reshape(outer, -1, inner)
+    in_place(arranged, lambda plain: add_at(plain.view(outer, -1, inner), 1, *added), reads=True)
 
 
 def _index_put_(
@@ -259,27 +266,27 @@ _UNCHECKED = "A bad index does not raise"
 _SILENT = "Goes through the CPU without a word"
 
 RULES = [
-    Rule(aten.gather.out, instead=_gather, only_moves=True, why=_UNCHECKED),
-    Rule([aten.index_select.default, aten.index_select.out], instead=_index_select, only_moves=True, why=_UNCHECKED),
+    Rule(aten.gather.out, instead=_gather, takes_float64=True, why=_UNCHECKED),
+    Rule([aten.index_select.default, aten.index_select.out], instead=_index_select, takes_float64=True, why=_UNCHECKED),
     Rule([aten.embedding.default, aten.embedding.out], borrowed=GENERIC, why=_UNCHECKED),
     Rule(
         [aten.embedding_dense_backward.default, aten.embedding_dense_backward.out],
         instead=_embedding_backward,
         why=_UNCHECKED,
     ),
-    Rule([aten.scatter.src_out, aten.scatter.value_out], instead=_scatter, only_moves=True, why=_UNCHECKED),
+    Rule([aten.scatter.src_out, aten.scatter.value_out], instead=_scatter, takes_float64=True, why=_UNCHECKED),
     Rule([aten.scatter.reduce_out, aten.scatter.value_reduce_out], instead=_scatter, why="Drops repeated indices"),
     Rule(aten.scatter_add.out, instead=_scatter_add, why="Drops repeated indices"),
     Rule(aten.index_add.out, instead=_index_add, why="Has no kernel"),
-    Rule(aten.index_copy.out, instead=_index_copy, only_moves=True, why="Has no kernel"),
-    Rule(aten.index_fill_.int_Scalar, instead=_index_fill_, only_moves=True, why="Has no kernel"),
-    Rule([aten.index.Tensor, aten.index.Tensor_out], instead=_index, only_moves=True, why=_SILENT),
-    Rule(aten._index_put_impl_.default, instead=_index_put_, only_moves=True, why=_SILENT),
+    Rule(aten.index_copy.out, instead=_index_copy, takes_float64=True, why="Has no kernel"),
+    Rule(aten.index_fill_.int_Scalar, instead=_index_fill_, takes_float64=True, why="Has no kernel"),
+    Rule([aten.index.Tensor, aten.index.Tensor_out], instead=_index, takes_float64=True, why=_SILENT),
+    Rule(aten._index_put_impl_.default, instead=_index_put_, takes_float64=True, why=_SILENT),
     Rule(
         [aten.masked_select.default, aten.masked_select.out],
         instead=_masked_select,
-        only_moves=True,
+        takes_float64=True,
         why="Misreads strides",
     ),
-    Rule(aten.masked_scatter_.default, instead=_masked_scatter_, only_moves=True, why="Misreads strides"),
+    Rule(aten.masked_scatter_.default, instead=_masked_scatter_, takes_float64=True, why="Misreads strides"),
 ]

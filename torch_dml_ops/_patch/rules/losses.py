@@ -6,63 +6,87 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._directml.aten.indexed import is_within
-from ..rule import GENERIC, Rule, decomposed
-from ..tensors import require
-from .indexing import gather_at
+from ..._directml.aten.elementwise import Operand
+from ..._directml.aten.nll import MEAN, NONE, SUM, nll_loss, nll_loss_backward
+from ..envelope import FLOATS
+from ..rule import GENERIC, Repeated, Rule, decomposed
+from ..tensors import broadcast, require
+from .elementwise import apply
 
 aten = torch.ops.aten
-_NONE, _MEAN = 0, 1
 
 
-def _classes_and_weights(
-    input: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Each sample's class, its weight, and whether it is ignored, as [images, 1, cells]. Ignored ones get zeros."""
-    batched = input.dim() > 1
-    require(input.dim() and input.numel() and input.is_floating_point() and target.dtype in (torch.int64, torch.uint8))
-    require(target.shape == (input.shape[0], *input.shape[2:]) if batched else target.numel() == 1)
-    count = input.shape[batched]
-    require(weight is None or (weight.numel() == count and weight.dtype is input.dtype))
-    target = target.long().reshape(len(input) if batched else 1, 1, -1)
-    ignored = target == ignore_index
-    classes = target.masked_fill(ignored, 0)
-    require(is_within(classes, 0, count), "a target is out of bounds")
-    if weight is None:
-        weights = torch.ones_like(classes, dtype=torch.float32)
-    else:
-        weights = gather_at(weight.float().reshape(-1), 0, classes.view(-1)).view(classes.shape)
-    return classes, weights.masked_fill_(ignored, 0), ignored
+def _sizes(input: Tensor, target: Tensor, weight: Tensor | None) -> tuple[int, int, int]:
+    """The images, classes and cells of a likelihood's input."""
+    require(input.dim() and input.is_floating_point() and target.dtype in (torch.int64, torch.uint8))
+    require(target.shape == (len(input), *input.shape[2:]) if input.dim() > 1 else target.numel() == 1)
+    sizes = (*input.shape[:2], input.shape[2:].numel()) if input.dim() > 1 else (1, len(input), 1)
+    require(sizes[1] and (weight is None or (weight.numel() == sizes[1] and weight.dtype is input.dtype)))
+    require(all(each is None or each.device == input.device for each in (target, weight)))
+    return sizes  # type: ignore[return-value]
 
 
-def _nll_loss(
-    input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int
-) -> tuple[Tensor, Tensor]:
+def _likelihood(input: Tensor, target: Tensor, weight: Any, total: Tensor, reduction: int, ignored: int) -> Tensor:
+    scores, weight = (
+        input.contiguous().view(_sizes(input, target, weight)),
+        weight if weight is None else weight.contiguous(),
+    )
+    return nll_loss(scores, target.long().contiguous(), weight, total, reduction, ignored)
+
+
+def _nll_loss(input: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int) -> tuple[Tensor, Tensor]:
     if input.dim() > 1 and not target.numel() and target.shape == (len(input), *input.shape[2:]):
-        return _reduced(input.new_empty(target.shape), reduction, input.dtype), input.new_zeros(())
-    classes, weights, ignored = _classes_and_weights(input, target, weight, ignore_index)
-    picked = gather_at(input.reshape(len(classes), -1, classes.shape[2]), 1, classes).float()
-    losses, total_weight = (-picked * weights).masked_fill(ignored, 0), weights.sum()
-    if reduction != _NONE:
-        losses = losses.sum() / total_weight if reduction == _MEAN else losses.sum()
-    elif input.dim() > 1:
-        losses, total_weight = losses.view(target.shape), total_weight.zero_()
-    else:
-        losses = losses.view(())
-    return losses.to(input.dtype), total_weight.to(input.dtype)
+        return _reduced(input.new_empty(target.shape), reduction), input.new_zeros(())
+    reduction = SUM if input.dim() == 1 and reduction == NONE else reduction
+    total = input.new_zeros(()) if reduction == NONE else input.new_empty(())
+    return _likelihood(input, target, weight, total, reduction, ignored), total
 
 
 def _nll_loss_backward(
-    grad: Tensor, input: Tensor, target: Tensor, weight: Tensor | None, reduction: int, ignore_index: int, total: Tensor
+    grad: Tensor, input: Tensor, target: Tensor, weight: Any, reduction: int, ignored: int, total: Tensor
 ) -> Tensor:
     if not input.numel():
         return torch.empty_like(input)
-    classes, weights, ignored = _classes_and_weights(input, target, weight, ignore_index)
-    if reduction == _MEAN:
-        weights = weights / weights.sum()  # `total` may have overflowed float16
-    slopes = -weights * grad.float().reshape(classes.shape if reduction == _NONE else ())
-    every_class = torch.arange(input.numel() // classes.numel(), device=input.device).view(1, -1, 1)
-    return torch.where(classes == every_class, slopes.masked_fill(ignored, 0).to(input.dtype), 0).view(input.shape)
+    sizes = _sizes(input, target, weight)
+    require(grad.dtype is total.dtype is input.dtype and total.numel() == 1)
+    require(grad.numel() == (target.numel() if reduction == NONE else 1))
+    if reduction == MEAN and total.dtype is torch.float16:  # it may have overflowed
+        _likelihood(input, target, weight, total := total.new_empty((), dtype=torch.float32), reduction, ignored)
+    given = grad.contiguous(), sizes, target.long().contiguous(), weight if weight is None else weight.contiguous()
+    return nll_loss_backward(*given, total, reduction, ignored).view(input.shape)
+
+
+def _elementwise(operation: str, input: Tensor, target: Tensor, *others: Operand, out: Tensor | None = None) -> Tensor:
+    dtype = torch.result_type(input, target)
+    require(dtype.is_floating_point)
+    return apply(operation, torch.float32, input, target, *others, out=out, gives=dtype)
+
+
+def _smooth_l1(input: Tensor, target: Tensor, reduction: int = MEAN, beta: float = 1) -> Tensor:
+    require(beta >= 0)
+    return _reduced(_elementwise("smooth_l1", input, target, beta), reduction)
+
+
+def _smooth_l1_backward(
+    grad: Tensor, input: Tensor, target: Tensor, reduction: int, beta: float, *, out: Any = None
+) -> Tensor:
+    require(beta >= 0)
+    share = 1 / max(input.numel(), 1) if reduction == MEAN else 1
+    return _elementwise("smooth_l1_backward", input, target, grad, beta, share, out=out)
+
+
+def _l1(input: Tensor, target: Tensor, reduction: int = MEAN) -> Tensor:
+    """Above autograd, where torch would build it from three operators."""
+    if input.dtype in FLOATS and (input.dtype, input.shape) == (target.dtype, target.shape):
+        return aten.smooth_l1_loss(input, target, reduction, 0)
+    return aten.l1_loss.default.decompose(input, target, reduction)
+
+
+def _logit_loss(input: Tensor, target: Tensor, weight: Any = None, gain: Any = None, reduction: int = MEAN) -> Tensor:
+    shapes = [each.shape for each in (input, target, weight, gain) if each is not None]
+    require(input.is_floating_point() and target.is_floating_point() and broadcast(*shapes) == input.shape)
+    losses = _elementwise("logit_loss", input, target, 1 if gain is None else gain, out=torch.empty_like(target))
+    return _reduced(losses if weight is None else losses.mul_(weight), reduction)
 
 
 def _regression_backward(
@@ -70,81 +94,20 @@ def _regression_backward(
 ) -> Tensor:
     """`slope` is the derivative of the loss by the difference."""
     require(input.is_floating_point())
-    share = 1 / max(input.numel(), 1) if reduction == _MEAN else 1
+    share = 1 / max(input.numel(), 1) if reduction == MEAN else 1
     return (slope(input.float() - target, *args) * share * grad).to(input.dtype)
 
 
-def _smooth_slope(difference: Tensor, beta: float) -> Tensor:
-    return (difference / beta).clamp(-1, 1) if beta else difference.sign()
+def _reduced(losses: Tensor, reduction: int) -> Tensor:
+    return losses if reduction == NONE else losses.mean() if reduction == MEAN else losses.sum()
 
 
-def _reduced(losses: Tensor, reduction: int, dtype: torch.dtype) -> Tensor:
-    return (losses if reduction == _NONE else losses.mean() if reduction == _MEAN else losses.sum()).to(dtype)
-
-
-def _binary_cross_entropy(
-    input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
-) -> Tensor:
+def _binary_cross_entropy(input: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = MEAN) -> Tensor:
     require(input.is_floating_point() and (input.dtype, input.shape) == (target.dtype, target.shape))
     x, y = input.float(), target.float()
     require(((x >= 0) & (x <= 1) & (y >= 0) & (y <= 1)).all(), "a probability is not between 0 and 1")
     losses = (y - 1) * (-x).log1p().clamp(min=-100) - y * x.log().clamp(min=-100)
-    return _reduced(losses if weight is None else losses * weight, reduction, input.dtype)
-
-
-def _margins(input: Tensor, target: Tensor, p: int, margin: float, weight: Tensor | None) -> tuple[Tensor, ...]:
-    """As [samples, classes]: how far each other class is into the margin, which class is right, and the weight."""
-    require(input.dim() in (1, 2) and p in (1, 2) and target.dtype is torch.int64)
-    classes, weights, _ = _classes_and_weights(input, target, weight, ignore_index=-(2**63))
-    x, classes = input.float().reshape(len(classes), -1), classes.view(-1, 1)
-    is_right = classes == torch.arange(x.shape[1], device=x.device)
-    depths = margin - gather_at(x, 1, classes) + x
-    return torch.where((depths > 0) & ~is_right, depths, 0), is_right, weights.view(-1, 1) / x.shape[1]
-
-
-def _multi_margin(
-    input: Tensor, target: Tensor, p: int = 1, margin: float = 1, weight: Tensor | None = None, reduction: int = _MEAN
-) -> Tensor:
-    depths, _, weights = _margins(input, target, p, margin, weight)
-    return _reduced((depths**p * weights).sum(1).view(target.shape), reduction, input.dtype)
-
-
-def _spread(grad: Tensor, slopes: Tensor, reduction: int, input: Tensor) -> Tensor:
-    """The gradient, from the slopes of each sample's loss."""
-    return (slopes * grad.reshape(-1, 1) / (len(slopes) if reduction == _MEAN else 1)).view(input.shape).to(input.dtype)
-
-
-def _multi_margin_backward(
-    grad: Tensor, input: Tensor, target: Tensor, p: int, margin: float, weight: Any = None, reduction: int = _MEAN
-) -> Tensor:
-    depths, is_right, weights = _margins(input, target, p, margin, weight)
-    slopes = (depths.sign() if p == 1 else 2 * depths) * weights
-    return _spread(grad, torch.where(is_right, -slopes.sum(1, True), slopes), reduction, input)
-
-
-def _label_margins(input: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
-    """How far each other class is into each label's margin, as [samples, label, other]; and each label's share."""
-    require(input.dim() in (1, 2) and input.shape == target.shape and input.is_floating_point())
-    require(0 < input.numel() * input.shape[-1] <= 2**26, "it would compare over 2^26 pairs")
-    x, target = input.float().reshape(-1, input.shape[-1]), target.reshape(-1, input.shape[-1])
-    require(target.dtype is torch.int64 and is_within(target, -1, x.shape[1]), "a target is out of bounds")
-    labels = target.masked_fill((target < 0).cumsum(1) > 0, -1)  # a list ends at its first -1
-    counts = (labels.unsqueeze(2) == torch.arange(x.shape[1], device=x.device)).sum(1)
-    depths = 1 - x.unsqueeze(2) + x.unsqueeze(1)
-    counted = (depths > 0) & (counts > 0).unsqueeze(2) & (counts == 0).unsqueeze(1)
-    return torch.where(counted, depths, 0), (counts / x.shape[1]).unsqueeze(2)
-
-
-def _multilabel_margin(input: Tensor, target: Tensor, reduction: int) -> tuple[Tensor, Tensor]:
-    depths, shares = _label_margins(input, target)
-    losses = (depths * shares).sum((1, 2)).view(input.shape[:-1])
-    return _reduced(losses, reduction, input.dtype), (shares > 0).view(input.shape).to(input.dtype)
-
-
-def _multilabel_margin_backward(grad: Tensor, input: Tensor, target: Tensor, reduction: int, _: Tensor) -> Tensor:
-    depths, shares = _label_margins(input, target)
-    slopes = depths.sign() * shares
-    return _spread(grad, slopes.sum(1) - slopes.sum(2), reduction, input)
+    return _reduced(losses if weight is None else losses * weight, reduction).to(input.dtype)
 
 
 RULES = [
@@ -169,18 +132,21 @@ RULES = [
         instead=partial(_regression_backward, lambda difference: 2 * difference),
         why="Wrong without a reduction",
     ),
-    Rule(
-        aten.smooth_l1_loss_backward.grad_input,
-        instead=partial(_regression_backward, _smooth_slope),
+    Repeated(
+        [aten.smooth_l1_loss_backward.default, aten.smooth_l1_loss_backward.grad_input],
+        instead=_smooth_l1_backward,
         why="Wrong without a reduction",
     ),
+    Rule([aten.smooth_l1_loss.default, aten.smooth_l1_loss.out], instead=_smooth_l1, why="Misreads strides"),
+    Rule(aten.l1_loss.default, instead=_l1, takes_float64=True, why="Takes a pass for each of its steps"),
+    Rule(aten.binary_cross_entropy_with_logits.default, instead=_logit_loss, why="Takes a pass for each of its steps"),
     Rule(
         aten.huber_loss_backward.out,
         instead=partial(_regression_backward, lambda difference, delta: difference.clamp(-delta, delta)),
         why="Has no kernel",
     ),
     Rule(
-        [aten.mse_loss.default, aten.mse_loss.out, aten.smooth_l1_loss.default, aten.smooth_l1_loss.out],
+        [aten.mse_loss.default, aten.mse_loss.out],
         instead=decomposed,
         why="Misreads strides",
     ),
@@ -189,8 +155,4 @@ RULES = [
         [aten.huber_loss.default, aten.binary_cross_entropy_backward.default], instead=decomposed, why="Has no kernel"
     ),
     Rule(aten.binary_cross_entropy.default, instead=_binary_cross_entropy, why="Has no kernel"),
-    Rule(aten.multi_margin_loss.default, instead=_multi_margin, why="Has no kernel"),
-    Rule(aten.multi_margin_loss_backward.default, instead=_multi_margin_backward, why="Has no kernel"),
-    Rule(aten.multilabel_margin_loss_forward.default, instead=_multilabel_margin, why="Has no kernel"),
-    Rule(aten.multilabel_margin_loss_backward.default, instead=_multilabel_margin_backward, why="Has no kernel"),
 ]

@@ -5,29 +5,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._prims_common import suggest_memory_format
 
+from ..._directml.aten.norms import Planes, standardise, standardise_backward
+from ..._directml.aten.rows import layer_norm, layer_norm_backward
+from ..._directml.runtime.memory import is_aligned
 from ..call import Call
-from ..envelope import FLOAT32, Envelope
-from ..repairs import contiguous
+from ..envelope import Envelope
 from ..rule import GENERIC, Rule
-from ..tensors import require
+from ..tensors import copy_of, require
 
 aten = torch.ops.aten
 Gradients = tuple[Tensor | None, ...]
-
-
-def _standardised(x: Tensor, dims: list[int], eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """In float32: x with a mean of 0 and a variance of 1, its mean, its variance, and the factor that scaled it."""
-    mean = x.mean(dims, True)
-    deviations = x - mean
-    variance = (deviations * deviations).mean(dims, True)
-    factor = (variance + eps).rsqrt()
-    return deviations * factor, mean, variance, factor
-
-
-def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: list[int]) -> Tensor:
-    x = x if weight is None else x * weight.reshape(shape)
-    return x if bias is None else x + bias.reshape(shape)
 
 
 def _statistics_dtype(input: Tensor, *parameters: Tensor | None) -> torch.dtype:
@@ -41,50 +30,61 @@ def _fit_channels(input: Tensor, *parameters: Tensor | None) -> bool:
     return input.dim() >= 2 and all(each is None or each.shape == input.shape[1:2] for each in parameters)
 
 
+def _plain(*tensors: Tensor | None) -> list[Any]:
+    return [None if each is None else each.contiguous() for each in tensors]
+
+
+def _planes(input: Tensor, groups: int) -> tuple[Tensor, Planes]:
+    """The input in the memory format that the CPU's result has, and how it then lies."""
+    input = input.contiguous(memory_format=suggest_memory_format(input))
+    (images, channels), cells = input.shape[:2], input.shape[2:].numel()
+    channels_last = not input.is_contiguous() or cells == 1
+    if channels_last and not groups:  # a channel's cells go on from image to image
+        images, cells = 1, images * cells
+    return input, Planes(images, channels, cells, groups, channels_last)
+
+
+def _like(input: Tensor, grad: Tensor) -> Tensor:
+    require((grad.shape, grad.dtype) == (input.shape, input.dtype))
+    is_alike = all(n == 1 or a == b for n, a, b in zip(grad.shape, grad.stride(), input.stride(), strict=True))
+    return grad if is_alike else torch.empty_like(input).copy_(grad)
+
+
 def _batch_norm(
     input: Tensor, weight: Any, bias: Any, means: Any, variances: Any, training: bool, momentum: float, eps: float
 ) -> tuple[Tensor, ...]:
     dtype = _statistics_dtype(input, weight, bias, means, variances)
     require(input.numel() and _fit_channels(input, weight, bias, means, variances))
-    x, shape = input.float(), [-1] + [1] * (input.dim() - 2)
-    if not training:
-        require(means is not None and variances is not None)
-        x = (x - means.view(shape)) * (variances.float() + eps).rsqrt().view(shape)
-        return _affine(x, weight, bias, shape).to(input.dtype), *(x.new_empty(0, dtype=dtype) for _ in range(2))
-    x, mean, variance, factor = _standardised(x, [0, *range(2, x.dim())], eps)
-    count = input.numel() // input.shape[1]
-    for running, new in (means, mean), (variances, variance * (count / (count - 1) if count > 1 else math.nan)):
-        if running is not None:
-            running.copy_(running.float() * (1 - momentum) + new.view(-1) * momentum)
-    return _affine(x, weight, bias, shape).to(input.dtype), mean.view(-1).to(dtype), factor.view(-1).to(dtype)
+    require(training or (means is not None and variances is not None))
+    input, planes = _planes(input, 0)
+    saved = [input.new_empty(planes.channels * training, dtype=dtype) for _ in range(2)]
+    running = [x if x is None or (x.is_contiguous() and is_aligned(x)) else copy_of(x) for x in (means, variances)]
+    statistics = [*saved, *running] if training else [*running, None, None]
+    output = standardise(input, planes, [eps, momentum], not training, *_plain(weight, bias), *statistics)
+    for given, written in zip((means, variances), running, strict=True):
+        if training and given is not written:
+            given.copy_(written)
+    return output, *saved
 
 
 def _batch_norm_backward(
     grad: Tensor, input: Tensor, weight: Any, means: Any, variances: Any, mean: Any, factor: Any, *options: Any
 ) -> Gradients:
     training, eps, wanted = options
-    dtype = _statistics_dtype(input, weight)
-    shape, dims, grad = [-1] + [1] * (input.dim() - 2), [0, *range(2, input.dim())], grad.float()
-    mean, factor = (mean, factor.float()) if training else (means, (variances.float() + eps).rsqrt())
-    scale = (factor if weight is None else factor * weight).view(shape)
-    if not (training or any(wanted[1:])):  # a frozen layer
-        return (grad * scale).to(input.dtype), None, None
-    x = (input.float() - mean.view(shape)) * factor.view(shape)
-    of_input = _through_standardising(grad, x, scale, dims) if training else grad * scale
-    return of_input.to(input.dtype), (grad * x).sum(dims).to(dtype), grad.sum(dims).to(dtype)
-
-
-def _is_plain_batch_norm(call: Call) -> bool:
-    """all parameters, and more than one channel and sample."""
-    parameters = [
-        x for name, x in call.arguments.items() if name in ("weight", "bias") or "running" in name or "save" in name
-    ]
-    return (
-        all(each is not None for each in parameters)
-        and _fit_channels(call.input, *parameters)
-        and (call.arguments.get("training") is False or call.input.numel() > call.input.shape[1] > 1)
-        and ("grad_out" not in call.arguments or (call.train and call.grad_out.shape == call.input.shape))
+    statistics = (mean, factor) if training else (means, variances)
+    require(
+        input.numel() and all(each is not None for each in statistics) and _fit_channels(input, weight, *statistics)
     )
+    _statistics_dtype(input, weight, *statistics)
+    input, planes = _planes(input, 0)
+    given = _plain(weight, *statistics)
+    return standardise_backward(_like(input, grad), input, planes, eps, not training, any(wanted[1:]), *given)
+
+
+def _is_frozen(call: Call) -> bool:
+    """all parameters, and no training."""
+    parameters = call.weight, call.bias, call.running_mean, call.running_var
+    return not call.training and all(each is not None for each in parameters) and _fit_channels(call.input, *parameters)
 
 
 def _fit_last_axes(input: Tensor, shape: list[int], *parameters: Tensor | None) -> bool:
@@ -97,106 +97,82 @@ def _fit_last_axes(input: Tensor, shape: list[int], *parameters: Tensor | None) 
 def _layer_norm(input: Tensor, shape: list[int], weight: Any, bias: Any, eps: float) -> tuple[Tensor, ...]:
     dtype = _statistics_dtype(input, weight, bias)
     require(_fit_last_axes(input, shape, weight, bias) and math.prod(shape))
-    x, mean, _, factor = _standardised(input.float(), list(range(-len(shape), 0)), eps)
-    return _affine(x, weight, bias, shape).to(input.dtype), mean.to(dtype), factor.to(dtype)
-
-
-def _is_plain_layer_norm(call: Call) -> bool:
-    """a weight, a bias, one normalised axis, and in the backward all three gradients."""
-    return (
-        call.weight is not None
-        and call.bias is not None
-        and len(call.normalized_shape) == 1 < call.input.dim()
-        and _fit_last_axes(call.input, call.normalized_shape, call.weight, call.bias)
-        and all(call.arguments.get("output_mask", ()))
-        and call.arguments.get("grad_out", call.input).shape == call.input.shape
-        and all(each.shape == (*call.input.shape[:-1], 1) for name, each in call.tensors() if name in ("mean", "rstd"))
-    )
-
-
-def _through_standardising(grad: Tensor, x: Tensor, factor: Tensor, dims: list[int]) -> Tensor:
-    """The gradient of the input of `_standardised`, from that of its output x."""
-    return (grad - grad.mean(dims, True) - x * (grad * x).mean(dims, True)) * factor
+    rows = *input.shape[: -len(shape)], *[1] * len(shape)
+    if not input.numel():
+        return input.new_empty(input.shape), *(input.new_empty(rows, dtype=dtype) for _ in range(2))
+    weight, bias = _plain(weight, bias)
+    return layer_norm(input.contiguous(), rows, dtype, weight, bias, eps)
 
 
 def _layer_norm_backward(
-    grad: Tensor,
-    input: Tensor,
-    shape: list[int],
-    mean: Tensor,
-    factor: Tensor,
-    weight: Any,
-    bias: Any,
-    wanted: list[bool],
+    grad: Tensor, input: Tensor, shape: list[int], mean: Tensor, factor: Tensor, weight: Any, bias: Any, wanted: Any
 ) -> Gradients:
-    dtype, width = _statistics_dtype(input, weight, bias), math.prod(shape)
-    require(width and grad.shape == input.shape and _fit_last_axes(input, shape, weight, bias))
-    grad, factor = grad.float().reshape(-1, width), factor.float().reshape(-1, 1)
-    x = (input.float().reshape(-1, width) - mean.reshape(-1, 1)) * factor
-    of_x = _through_standardising(_affine(grad, weight, None, [-1]), x, factor, [1]) if wanted[0] else None
-    return (
-        None if of_x is None else of_x.reshape(input.shape).to(input.dtype),
-        (grad * x).sum(0).view(shape).to(dtype) if wanted[1] else None,
-        grad.sum(0).view(shape).to(dtype) if wanted[2] else None,
-    )
+    dtype = _statistics_dtype(input, weight, bias, mean, factor)
+    require(math.prod(shape) and _fit_last_axes(input, shape, weight, bias))
+    require(mean.numel() == factor.numel() == input.numel() // math.prod(shape))
+    if not input.numel():
+        return torch.empty_like(input), *(input.new_zeros(shape, dtype=dtype) for _ in range(2))
+    input, mean, factor, weight = _plain(input, mean, factor, weight)
+    return layer_norm_backward(_like(input, grad), input, shape, mean, factor, weight, any(wanted[1:]))
 
 
-def _group_norm(
-    input: Tensor, weight: Any, bias: Any, images: int, channels: int, cells: int, groups: int, eps: float
-) -> tuple[Tensor, ...]:
-    dtype = _statistics_dtype(input, weight, bias)
-    require(input.numel() and _fit_channels(input, weight, bias) and groups > 0 and not channels % groups)
-    x, mean, _, factor = _standardised(input.float().reshape(images, groups, -1), [2], eps)
-    output = _affine(x.reshape(images, channels, cells), weight, bias, [-1, 1]).reshape(input.shape)
-    return output.to(input.dtype), *(each.view(images, groups).to(dtype) for each in (mean, factor))
+def _rms_norm(input: Tensor, shape: list[int], weight: Tensor | None = None, eps: float | None = None) -> Tensor:
+    """Above autograd, where torch would square in float16."""
+    if input.dtype is not torch.float16 or (weight is not None and weight.dtype is not input.dtype):
+        return aten.rms_norm.default.decompose(input, shape, weight, eps)
+    eps = torch.finfo(input.dtype).eps if eps is None else eps
+    return aten.rms_norm.default.decompose(
+        input.float(), shape, weight if weight is None else weight.float(), eps
+    ).half()
+
+
+def _check_groups(input: Tensor, sizes: Any, groups: int, *parameters: Tensor | None) -> None:
+    require(input.numel() and _fit_channels(input, *parameters) and groups > 0 and not input.shape[1] % groups)
+    require(tuple(sizes) == (*input.shape[:2], input.shape[2:].numel()))
+
+
+def _group_norm(input: Tensor, weight: Any, bias: Any, *args: Any) -> tuple[Tensor, ...]:
+    (*sizes, groups, eps), dtype = args, _statistics_dtype(input, weight, bias)
+    _check_groups(input, sizes, groups, weight, bias)
+    saved = [input.new_empty(len(input), groups, dtype=dtype) for _ in range(2)]
+    return standardise(*_planes(input, groups), [eps], False, *_plain(weight, bias), *saved, None, None), *saved
 
 
 def _group_norm_backward(
-    grad: Tensor, input: Tensor, mean: Tensor, factor: Tensor, weight: Any, *sizes: Any
+    grad: Tensor, input: Tensor, mean: Tensor, factor: Tensor, weight: Any, *args: Any
 ) -> Gradients:
-    images, channels, cells, groups, wanted = sizes
-    dtype, grouped = _statistics_dtype(input, weight), (images, groups, channels // groups * cells)
-    grad, factor = grad.float().reshape(images, channels, cells), factor.float().reshape(images, groups, 1)
-    x = (input.float().reshape(grouped) - mean.reshape(images, groups, 1)) * factor
-    of_x = (
-        _through_standardising(_affine(grad, weight, None, [-1, 1]).reshape(grouped), x, factor, [2])
-        if wanted[0]
-        else None
-    )
-    return (
-        None if of_x is None else of_x.reshape(input.shape).to(input.dtype),
-        (grad * x.reshape(grad.shape)).sum((0, 2)).to(dtype) if wanted[1] else None,
-        grad.sum((0, 2)).to(dtype) if wanted[2] else None,
-    )
+    *sizes, groups, wanted = args
+    _statistics_dtype(input, weight, mean, factor)
+    _check_groups(input, sizes, groups, weight)
+    require(mean.numel() == factor.numel() == len(input) * groups)
+    (input, planes), given = _planes(input, groups), _plain(weight, mean, factor)
+    return standardise_backward(_like(input, grad), input, planes, 0, False, any(wanted[1:]), *given)
 
 
-_BATCH = Envelope(may_overflow=True, axes=range(1, 5), when=_is_plain_batch_norm)
-_LAYER = Envelope(may_overflow=True, axes=range(1, 5), when=_is_plain_layer_norm)
-
+_SLOW = "Takes many dispatches, and sums in float16"
 RULES = [
-    Rule(aten.native_batch_norm.default, stock=_BATCH, instead=_batch_norm, why="Tried only with all parameters"),
+    Rule(
+        aten.native_batch_norm.default,
+        stock=Envelope(axes=range(1, 5), when=_is_frozen),
+        instead=_batch_norm,
+        why=_SLOW,
+    ),
     Rule(aten.native_batch_norm.out, instead=_batch_norm, why="The form without `out` does the work"),
-    Rule(
-        aten.native_batch_norm_backward.default,
-        stock=_BATCH,
-        repairs=[contiguous],
-        instead=_batch_norm_backward,
-        why="Raises on one channel",
-    ),
-    Rule(
-        aten.native_layer_norm.default,
-        stock=_LAYER,
-        repairs=[contiguous],
-        instead=_layer_norm,
-        why="Raises on a tensor without elements",
-    ),
+    Rule(aten.native_batch_norm_backward.default, instead=_batch_norm_backward, why="Raises on one channel"),
+    Rule(aten.native_layer_norm.default, instead=_layer_norm, why=_SLOW),
     Rule(
         aten.native_layer_norm_backward.default,
-        stock=Envelope(dtypes=FLOAT32, axes=range(1, 5), when=_is_plain_layer_norm),
-        repairs=[contiguous],
         instead=_layer_norm_backward,
-        why="Removes the device if a weight is frozen or missing, and loses digits in float16",
+        why="Removes the device if a weight is frozen or missing",
     ),
+    Rule(
+        aten.group_norm.default,
+        instead=aten.group_norm.default.decompose,
+        takes_float64=True,
+        keeps_format=True,
+        why="torch's own kernel keeps the memory format only on the CPU",
+    ),
+    Rule(aten.rms_norm.default, instead=_rms_norm, takes_float64=True, why="Keeps its squares in float16"),
     Rule(aten.native_group_norm.default, instead=_group_norm, why="Raises on a tensor without elements"),
     Rule(aten.native_group_norm_backward.default, instead=_group_norm_backward, why="Has no kernel"),
     Rule(

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from ..._directml.aten.max_pool import Window, max_pool, max_pool_backward
 from ..call import Call
-from ..envelope import Envelope
+from ..envelope import FLOATS, Envelope
 from ..repairs import contiguous, in_float32
-from ..rule import Rule, without_out
-from ..tensors import require, required
+from ..rule import Repeated, Rule, without_out
+from ..tensors import is_differentiated, require, required
 
 aten = torch.ops.aten
 Sizes = Sequence[int]
@@ -38,6 +38,13 @@ def _max_pool(input: Tensor, *options: Any) -> tuple[Tensor, Tensor]:
     window, pooled = required(_window(input, *options))
     require(input.dtype is not torch.bool)
     return max_pool(input, pooled, window)
+
+
+def _max_pool_values(input: Tensor, *options: Any) -> Tensor:
+    """Above autograd, where torch would always make the indices."""
+    if is_differentiated(input) or input.dtype not in FLOATS or not (plan := _window(input, *options)):
+        return aten.max_pool2d_with_indices(input, *options)[0]
+    return max_pool(input, plan[1], plan[0], False)[0]
 
 
 def _max_pool_backward(grad: Tensor, input: Tensor, *args: Any) -> Tensor:
@@ -87,23 +94,33 @@ def _unbatched_average(*args: Any) -> Tensor:
 
 
 RULES = [
+    Repeated(
+        aten.max_pool2d.default,
+        instead=_max_pool_values,
+        takes_float64=True,
+        keeps_format=True,
+        why="Always makes the indices",
+    ),
     Rule(
         [aten.max_pool2d_with_indices.default, aten.max_pool2d_with_indices.out],
         instead=_max_pool,
+        keeps_format=True,
         why="Ignores NaN and `ceil_mode`, and gives wrong indices",
     ),
-    Rule(
+    Repeated(
         [aten.max_pool2d_with_indices_backward.default, aten.max_pool2d_with_indices_backward.grad_input],
         instead=_max_pool_backward,
+        keeps_format=True,
         why="Ignores `ceil_mode`, and is wrong with a dilation",
     ),
     Rule(aten.adaptive_max_pool2d.out, instead=_adaptive_max_pool, why="Has no kernel"),
     Rule(aten.adaptive_max_pool2d_backward.grad_input, instead=_adaptive_max_pool_backward, why="Has no kernel"),
     Rule(
         [aten.avg_pool2d.default, aten.avg_pool2d_backward.default],
-        stock=Envelope(may_overflow=True, axes=range(4, 5), when=_has_plain_windows),
+        stock=Envelope(axes=range(4, 5), when=_has_plain_windows),
         repairs=[_plain_windows, contiguous, in_float32],
         instead=_unbatched_average,
+        keeps_format=True,
         why="Counts the cells that `ceil_mode` adds as padding",
     ),
     Rule(aten.avg_pool2d.out, instead=without_out(aten.avg_pool2d), why="The form without `out` does the work"),

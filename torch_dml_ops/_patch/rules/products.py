@@ -102,9 +102,7 @@ def _cdist_backward(grad: Tensor, x1: Tensor, x2: Tensor, p: float, distances: T
     return torch.cat(sums, 1).to(x1.dtype).view(shape)
 
 
-_PRODUCT = Envelope(
-    may_overflow=True, strided=["self", "mat1", "mat2", "batch1", "batch2"], shape=_shape, when=_has_no_factors
-)
+_PRODUCT = Envelope(strided=["self", "mat1", "mat2", "batch1", "batch2"], shape=_shape, when=_has_no_factors)
 _REPAIRS = in_float32, contiguous
 _EMPTY = "Raises on a tensor without elements"
 
@@ -113,7 +111,9 @@ RULES = [
     Rule(aten.bmm.out, stock=_PRODUCT, repairs=_REPAIRS, instead=partial(_of_nothing, 3), why=_EMPTY),
     Rule(aten.addmm.out, stock=_PRODUCT, repairs=_REPAIRS, instead=partial(_add_product, torch.mm), why=_EMPTY),
     Rule(aten.baddbmm.out, stock=_PRODUCT, repairs=_REPAIRS, instead=partial(_add_product, torch.bmm), why=_EMPTY),
-    Rule(aten.matmul.out, instead=without_out(aten.matmul), only_moves=True, why="torch's own kernel needs a storage"),
+    Rule(
+        aten.matmul.out, instead=without_out(aten.matmul), takes_float64=True, why="torch's own kernel needs a storage"
+    ),
     Rule(aten.addmv.out, instead=partial(_add_product, _matrix_by_vector), why="Has no kernel"),
     Rule([aten.dot.default, aten.dot.out], instead=_dot, why="It is a product and a sum"),
     Rule([aten.linear.out, aten.linear_backward.out], borrowed=GENERIC, why="Ignores the strides of `out`"),

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..rule import Rule
+from ..rule import Repeated, Rule
 from ..tensors import require
 
 aten = torch.ops.aten
@@ -36,7 +36,7 @@ def _pool(axes: int, input: Tensor, size: list[int]) -> Tensor:
     require(input.is_floating_point())
     if min(size) == 0:
         return input.new_empty(*input.shape[:-axes], *size)
-    return torch.ops.dml.resample(input, None, "area", size)
+    return torch.ops.dml.resample(input if input.dim() > axes + 1 else input.contiguous(), None, "area", size)
 
 
 def _pool_backward(axes: int, grad: Tensor, input: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ _WHY = "Misplaces linear samples and area windows, and lacks most other filters"
 
 def _resizes(mode: str, coordinates: str, forwards: list[Any], backwards: list[Any]) -> list[Rule]:
     return [
-        Rule([form for op in ops for form in (op.default, getattr(op, out))], instead=kernel, why=_WHY)
+        Repeated([form for op in ops for form in (op.default, getattr(op, out))], instead=kernel, why=_WHY)
         for ops, out, kernel in (
             (forwards, "out", partial(_resize, mode, coordinates, False)),
             (backwards, "grad_input", partial(_resize, mode, coordinates, True)),
@@ -86,18 +86,18 @@ RULES = [
         "linear-antialias", "half_pixel", [aten._upsample_bilinear2d_aa], [aten._upsample_bilinear2d_aa_backward]
     ),
     *_resizes("cubic-antialias", "half_pixel", [aten._upsample_bicubic2d_aa], [aten._upsample_bicubic2d_aa_backward]),
-    Rule(
+    Repeated(
         [aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool2d.out, aten.adaptive_avg_pool2d.out],
         instead=partial(_pool, 2),
         why=_WHY,
     ),
-    Rule(
+    Repeated(
         [aten._adaptive_avg_pool2d_backward.default, aten._adaptive_avg_pool2d_backward.out],
         instead=partial(_pool_backward, 2),
         why=_WHY,
     ),
-    Rule([aten._adaptive_avg_pool3d.default, aten.adaptive_avg_pool3d.out], instead=partial(_pool, 3), why=_WHY),
-    Rule(
+    Repeated([aten._adaptive_avg_pool3d.default, aten.adaptive_avg_pool3d.out], instead=partial(_pool, 3), why=_WHY),
+    Repeated(
         [aten._adaptive_avg_pool3d_backward.default, aten.adaptive_avg_pool3d_backward.grad_input],
         instead=partial(_pool_backward, 3),
         why=_WHY,

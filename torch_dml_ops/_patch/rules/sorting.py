@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from ..._directml.aten.elementwise import Operation, compute
+from ..._directml.aten.elementwise import compute
 from ..._directml.aten.indexed import Places, scatter
 from ..call import Call
 from ..envelope import Envelope
@@ -29,7 +29,7 @@ def _topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bo
         by_low = torch.topk(words[..., 0] ^ -(2**31), input.shape[axis], axis, largest).indices
         order = gather_at(by_low, axis, torch.topk(gather_at(words[..., 1], axis, by_low), k, axis, largest).indices)
     else:
-        operation = Operation.RANK if input.is_floating_point() else Operation.CAST
+        operation = "rank" if input.is_floating_point() else "cast"
         ranks = compute(input.new_empty(input.shape, dtype=torch.int32), operation, input.dtype, input)
         order = torch.topk(ranks, k, axis, largest).indices
     return gather_at(input, axis, order), order

@@ -23,7 +23,7 @@ def _on_meta(input: Tensor) -> Tensor:
     return whole.as_strided(input.shape, input.stride(), input.storage_offset())
 
 
-def _retry_or_raise(op: OpOverload, input: Tensor, *args: Any) -> Tensor:
+def _explain_bad_view(op: OpOverload, input: Tensor, *args: Any) -> Tensor:
     """A native view comes here with bad arguments, or if it was asked for before true views had started."""
     view = op.redispatch(torch._C.DispatchKeySet(CPUS), _on_meta(input), *args)
     if extent(view)[1] <= memory.capacity(input):
@@ -50,20 +50,16 @@ def _view_as_dtype(input: Tensor, dtype: torch.dtype) -> Tensor:
     return retyped(input, dtype).as_strided(view.shape, view.stride(), view.storage_offset())
 
 
-def _become(input: Tensor, view: Tensor) -> Tensor:
-    input.data = view
-    return input
-
-
 def _as_strided_(input: Tensor, *geometry: Any) -> Tensor:
-    return _become(input, input.as_strided(*geometry))
+    input.data = input.as_strided(*geometry)
+    return input
 
 
 def _resize_(input: Tensor, size: list[int], *, memory_format: torch.memory_format | None = None) -> Tensor:
     if list(input.shape) == size and memory_format is None:
         return input
     strides = torch.empty(size, device="meta", memory_format=memory_format).stride()
-    start, room = input.storage_offset(), memory.capacity(input) // input.itemsize
+    start, room = input.storage_offset(), memory.size(input) // input.itemsize
     if math.prod(size) and start + math.prod(size) > room:
         _grow(input, int(start) + math.prod(size))
     return _as_strided_(input, size, strides)
@@ -71,14 +67,11 @@ def _resize_(input: Tensor, size: list[int], *, memory_format: torch.memory_form
 
 def _grow(input: Tensor, count: int) -> None:
     """Moves it, and all its views, into a larger allocation."""
-    others = memory.live_tensors() if memory.is_shared(input) else []
-    sharers = [input, *(each for each in others if memory.allocation(each) == memory.allocation(input))]
     with torch._C._InferenceMode(input.is_inference()):
         grown = torch.empty_strided([count], [1], dtype=input.dtype, device=input.device)
-        if (whole := retyped(input, input.dtype)).numel():
-            grown[: len(whole)].copy_(whole)  # which also keeps the old memory for as long as the GPU needs it
-    for each in sharers:
-        memory.move_into(each, grown, int(each.storage_offset()) * each.itemsize)
+        if (whole := retyped(input, input.dtype)[:count]).numel():
+            grown[: len(whole)].copy_(whole)  # which also keeps both allocations for as long as the GPU needs them
+    memory.exchange(input, grown)
 
 
 def _resize_as_(input: Tensor, other: Tensor, *, memory_format: torch.memory_format | None = None) -> Tensor:
@@ -93,7 +86,7 @@ def _set_(input: Tensor, source: Tensor | None = None) -> Tensor:
         raise RuntimeError(
             f"set_: a {input.dtype} tensor on {input.device} cannot take {source.dtype} on {source.device}"
         )
-    return _become(input, source)
+    return storage.move(input, source, source.shape, source.stride(), source.storage_offset())
 
 
 def _is_set_to(a: Tensor, b: Tensor) -> bool:
@@ -103,7 +96,7 @@ def _is_set_to(a: Tensor, b: Tensor) -> bool:
 
 def _native(op: OpOverload, function: str) -> Rule:
     why = "A view at an offset is a copy, which loses writes and misplaces gradients"
-    return Rule(op, view=function, instead=partial(_retry_or_raise, op), only_moves=True, why=why)
+    return Rule(op, view=function, instead=partial(_explain_bad_view, op), takes_float64=True, why=why)
 
 
 RULES = [
@@ -118,16 +111,16 @@ RULES = [
         why="The parts are copies",
     ),
     Rule([aten.reshape.default, aten.unfold.default], borrowed=CPUS, why="It makes torch-directml's own views"),
-    Rule(aten.view.dtype, instead=_view_as_dtype, only_moves=True, why="Raises"),
-    Rule(aten.as_strided_.default, instead=_as_strided_, only_moves=True, why="Also reshapes detached tensors"),
-    Rule(aten.resize_.default, instead=_resize_, only_moves=True, why="Raises if the tensor grows"),
-    Rule(aten.resize_as_.default, instead=_resize_as_, only_moves=True, why="Ignores the memory format"),
-    Rule([aten.set_.default, aten.set_.source_Tensor], instead=_set_, only_moves=True, why="Copies"),
+    Rule(aten.view.dtype, instead=_view_as_dtype, takes_float64=True, why="Raises"),
+    Rule(aten.as_strided_.default, instead=_as_strided_, takes_float64=True, why="Also reshapes detached tensors"),
+    Rule(aten.resize_.default, instead=_resize_, takes_float64=True, why="Raises if the tensor grows"),
+    Rule(aten.resize_as_.default, instead=_resize_as_, takes_float64=True, why="Ignores the memory format"),
+    Rule([aten.set_.default, aten.set_.source_Tensor], instead=_set_, takes_float64=True, why="Copies"),
     Rule(
         [aten.set_.source_Storage, aten.set_.source_Storage_storage_offset],
         instead=storage.set_,
-        only_moves=True,
+        takes_float64=True,
         why="Its tensors have no storage",
     ),
-    Rule(aten.is_set_to.default, instead=_is_set_to, only_moves=True, why="It would compare copies"),
+    Rule(aten.is_set_to.default, instead=_is_set_to, takes_float64=True, why="It would compare copies"),
 ]

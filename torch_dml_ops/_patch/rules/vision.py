@@ -13,10 +13,10 @@ aten = torch.ops.aten
 _LACKING = "torch-directml has no kernel for it"
 
 RULES = [
-    Rule(aten.grid_sampler_2d.default, instead=grid_sampler_2d, only_moves=True, why=_LACKING),
-    Rule(aten.grid_sampler_2d_backward.default, instead=grid_sampler_2d_backward, only_moves=True, why=_LACKING),
+    Rule(aten.grid_sampler_2d.default, instead=grid_sampler_2d, takes_float64=True, why=_LACKING),
+    Rule(aten.grid_sampler_2d_backward.default, instead=grid_sampler_2d_backward, takes_float64=True, why=_LACKING),
     *(
-        Rule(overload(name), instead=kernel, only_moves=True, why="This package's own operator serves it")
+        Rule(overload(name), instead=kernel, takes_float64=True, why="This package's own operator serves it")
         for name, kernel in KERNELS.items()
         if sys.modules.get("torchvision")
     ),

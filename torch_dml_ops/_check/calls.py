@@ -1,76 +1,42 @@
-"""Calls of every operator that has a rule, and variations of them that cross the edges of its envelope."""
+"""Arguments for every operator that has a rule."""
+
+# mypy: disable-error-code="assignment, arg-type"
 
 import math
 import random
-from contextlib import suppress
-from functools import cache
+from collections.abc import Iterator
+from typing import Any
 
 import torch
-from agreement import HELD, difference, on_host, strided
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map_only
-
-from torch_dml_ops._patch.call import outs, written
+from torch import Tensor
 
 aten = torch.ops.aten
-_BLANK = torch.empty(0)
-EDGES = {
-    torch.float32: [math.nan, math.inf, -math.inf, 0.0, -0.0, 1.0, -1.0, 0.5, 1.5, 2.5, 3.0, -3.0, 90.0, -90.0, 1e-6],
-    torch.int64: [0, 1, -1, 2**40 + 3, -(2**35) - 1, 2**31, 2**24 + 1],
-    torch.int32: [0, 1, -1, 2**30 + 1, -(2**24) - 1],
-}
-EDGES[torch.float64] = EDGES[torch.float32]
-EDGES[torch.float16] = [*EDGES[torch.float32], 6e4, -6e4]
-EDGES[torch.float32] = [*EDGES[torch.float32], 1e15, -12345678.0]
-# What the CPU gives for NaN and infinity in these depends on the order of its sums, or on its vector width.
-FINITE_ONLY = {
-    *(aten.var_mean, aten.std_mean, aten.hardtanh_backward, aten.elu_backward),
-    *(aten.hardshrink_backward, aten.softshrink_backward, aten.softplus_backward),
-    *(aten.multi_margin_loss, aten.multi_margin_loss_backward, aten._log_softmax_backward_data),
-    *(aten.convolution_overrideable, aten.convolution_backward_overrideable, aten._softmax_backward_data),
-}
-# And in these, so does what it gives at a corner or on overflow.
-WITHOUT_EDGES = {
-    *(
-        aten.logit_backward,
-        aten.prod,
-        aten.hardswish_backward,
-        aten.native_batch_norm,
-        aten.native_layer_norm,
-        aten.native_group_norm,
-    ),
-    *(aten.native_batch_norm_backward, aten.native_layer_norm_backward, aten.native_group_norm_backward),
-}
-BY_STRIDES = {
-    *(aten.as_strided_scatter, aten.is_set_to, aten.set_, aten.native_dropout, aten._unsafe_view),
-    *(aten._copy_from, aten._copy_from_and_resize),
-}
 
 
 class Fixed:
     """A tensor whose dtype and values have a meaning, such as indices. Only its layout varies."""
 
-    def __init__(self, tensor):
+    def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
 
 
-def R(*shape):
+def R(*shape: int) -> Tensor:
     return torch.randn(shape) * 2
 
 
-def P(*shape):
+def P(*shape: int) -> Tensor:
     return torch.rand(shape) * 0.9 + 0.05
 
 
-def index(size, *shape):
+def index(size: int, *shape: int) -> Fixed:
     return Fixed(torch.randint(size, shape))
 
 
-def mask(*shape):
+def mask(*shape: int) -> Fixed:
     return Fixed(torch.rand(shape) < 0.5)
 
 
-def seeds(pick):
+def seeds(pick: random.Random) -> Iterator[tuple[str, Any]]:
     """For groups of operators, arguments and perhaps a dict of options. Each overload takes those that fit."""
     any_of = lambda *choices: pick.choice(choices)  # noqa: E731
     shape = [any_of(1, 2, 2, 3, 4, 5) for _ in range(any_of(0, 1, 2, 2, 3, 4, 5, 5, 6, 7))]
@@ -80,7 +46,10 @@ def seeds(pick):
     rank, flag, other_flag = len(shape), any_of(False, True), any_of(False, True)
     dim, narrower = pick.randrange(-max(rank, 1), max(rank, 1)), [any_of(n, n, 1) for n in shape[any_of(0, 0, 1, 2) :]]
     dims, length = pick.sample(range(rank), pick.randint(min(rank, 1), rank)), shape[dim] if shape else 1
-    number, reduction = any_of(2, -3, 0.5, 2.5, 0, 1, True, 1e-3, 300, 1e5, math.inf, math.nan, 2**35), any_of(0, 1, 2)
+    number, reduction = (
+        any_of(2, -3, 0.5, 2.5, 0, 1, 1.0, True, 1e-3, 9e-8, 3e-30, -2e30, 300, 1e5, math.inf, math.nan, 2**35),
+        any_of(0, 1, 2),
+    )
     x, y, z, b = R(*shape), R(*shape), R(*shape), R(*narrower)
     n, c, h, w, k = any_of(1, 2, 3), any_of(1, 2, 4), pick.randint(4, 7), pick.randint(4, 8), any_of(1, 3, 4)
     image, rows = R(n, c, h, w), [3 if axis == dim % max(rank, 1) else size for axis, size in enumerate(shape)]
@@ -95,15 +64,15 @@ def seeds(pick):
     binary += " logical_and logical_or logical_xor maximum minimum clamp clamp_min clamp_max atan2 xlogy equal isin"
     for operands in [x, y], [x, b], [b, x], [x, number], [number, x], [x, x], [R(), R(3)], [R(3), R()]:
         yield binary, operands
-    yield "add sub rsub", [x, any_of(b, number), {"alpha": any_of(2, -0.1, 0)}]
+    yield "add sub rsub", [x, any_of(b, number), {"alpha": any_of(2, -0.1, 0, 1.0, 9e-8)}]
     yield "div", [x, any_of(b, number), {"rounding_mode": any_of("floor", "trunc", None)}]
-    yield "addcmul addcdiv", [x, y, b, {"value": any_of(1, 2, -0.5)}]
+    yield "addcmul addcdiv", [x, y, b, {"value": any_of(1, 2, -0.5, 0, 9e-8)}]
     yield "lerp clamp", [x, y, any_of(b, 0.25, 0.8)]
     yield "clamp hardtanh threshold softplus", [x, any_of(-1, 0.5, 3), any_of(0, 2, 6.5)]
-    yield "leaky_relu elu", [x, any_of(0.2, 2, 0)]
+    yield "leaky_relu elu", [x, any_of(0.2, 2, 0, 9e-8)]
     yield "gelu", [x, {"approximate": "tanh"}]
     yield "gelu_backward", [x, y, {"approximate": any_of("none", "tanh")}]
-    yield "hardsigmoid_backward hardswish_backward sigmoid_backward tanh_backward silu_backward", [x, y]
+    yield "hardsigmoid_backward hardswish_backward sigmoid_backward tanh_backward silu_backward mish_backward", [x, y]
     yield "logit_backward", [x, any_of(y, P(*shape)), any_of(None, 0.2)]
     yield "rrelu_with_noise", [x, y]
     yield "threshold_backward hardshrink_backward softshrink_backward", [x, y, any_of(0, 1)]
@@ -131,7 +100,8 @@ def seeds(pick):
     yield "count_nonzero", [x, dims]
     yield "sum mean", [x, any_of(None, [], [dim]), flag, {"dtype": any_of(None, torch.float32)}]
     yield "prod max min mode argmax argmin any all", [x, dim, flag]
-    yield "sum max argmin any", [R(2, 700, 2), any_of([1], 1)]
+    yield "sum mean max argmin any", [R(2, 700, any_of(2, 17)), any_of([1], 1)]
+    yield "var", [R(2, 700, 17), [1], {"correction": 0}]
     yield "cumsum", [x, dim]
     yield "var std var_mean std_mean", [x, dims, {"correction": any_of(None, 0, 1), "keepdim": flag}]
     yield "linalg_vector_norm norm", [x, any_of(0, 1, 2, 3, 1.5, -1, math.inf, -math.inf), dims, flag]
@@ -162,7 +132,7 @@ def seeds(pick):
     yield "repeat", [x, [any_of(1, 2) for _ in range(rank + flag)]]
     yield "tril triu diag", [x, any_of(0, 1, -1)]
     yield "constant_pad_nd", [x, [any_of(0, 1, 2, -1) for _ in range(2 * min(rank, 2))], any_of(0, 3)]
-    yield "channel_shuffle", [R(n, 4, h, w), 2]
+    yield "channel_shuffle pixel_shuffle pixel_unshuffle", [R(n, 4, 4, 6), 2]
     pad = [any_of(0, 1, 2, -1) for _ in range(4)]
     yield "reflection_pad1d replication_pad1d", [image[0], pad[:2]]
     yield "reflection_pad2d replication_pad2d", [any_of(image, image[0]), pad]
@@ -214,7 +184,7 @@ def seeds(pick):
     planes, window = any_of(image, image, image[0]), (pair(2, 3), any_of([], pair(1, 2, 3)), pair(0, 1))
     options = *window, pair(1, 1, 2) if h > 4 < w else [1, 1], flag
     pooled, places = aten.max_pool2d_with_indices(planes, *options)
-    yield "max_pool2d_with_indices", [planes, *options]
+    yield "max_pool2d max_pool2d_with_indices", [planes, *options]
     yield "max_pool2d_with_indices_backward", [R(*pooled.shape), planes, *options, Fixed(places)]
     options = *window, flag, other_flag, any_of(None, None, None, 3)
     yield "avg_pool2d", [planes, *options]
@@ -244,10 +214,12 @@ def seeds(pick):
     saved = (R(c), P(c)) if flag else (R(0), R(0))
     yield "native_batch_norm_backward", [R(*batch.shape), batch, maybe(R(c)), R(c), P(c), *saved, flag, eps, wanted]
     last = shape[-any_of(1, 1, 2) :]
+    yield "rms_norm", [x, last, maybe(R(*last)), eps]
     yield "native_layer_norm", [x, last, maybe(R(*last)), maybe(R(*last)), eps]
     if shape and x.numel():
         statistics = aten.native_layer_norm(x, last, None, None, 1e-1)[1:]
         yield "native_layer_norm_backward", [y, x, last, *statistics, R(*last), R(*last), any_of(wanted, [True] * 3)]
+    yield "group_norm", [image, groups, maybe(R(c)), maybe(R(c)), eps]
     yield "native_group_norm", [image, maybe(R(c)), maybe(R(c)), n, c, h * w, groups, eps]
     yield (
         "native_group_norm_backward",
@@ -259,19 +231,12 @@ def seeds(pick):
         loss, total = getattr(aten, f"{name}_forward")(scores, target.tensor, *options[1:])
         yield f"{name}_forward", [scores, *options]
         yield f"{name}_backward", [Fixed(R(*loss.shape)), Fixed(scores), *options, Fixed(total)]
-    yield "mse_loss smooth_l1_loss huber_loss", [x, y, reduction]
+    yield "mse_loss l1_loss smooth_l1_loss huber_loss", [x, y, reduction]
     yield "mse_loss_backward", [R() if reduction else z, x, y, reduction]
     yield "smooth_l1_loss_backward huber_loss_backward", [R() if reduction else z, x, y, reduction, 0.5]
     yield "binary_cross_entropy", [any_of(P(*shape), x), P(*shape), maybe(z), reduction]
     yield "binary_cross_entropy_backward", [R() if reduction else z, P(*shape), P(*shape), None, reduction]
-    yield "binary_cross_entropy_with_logits", [x, y]
-    of_losses, options = R() if reduction else R(h), (any_of(1, 2), 0.5, maybe(P(4)), reduction)
-    yield "multi_margin_loss", [R(h, 4), index(4, h), *options]
-    yield "multi_margin_loss_backward", [of_losses, R(h, 4), index(4, h), *options]
-    scores, labels = R(h, 4), torch.randint(-1, 4, (h, 4))
-    is_label = aten.multilabel_margin_loss_forward(scores, labels, 0)[1]
-    yield "multilabel_margin_loss_backward", [*map(Fixed, (of_losses, scores, labels)), reduction, Fixed(is_label)]
-    yield "multilabel_margin_loss_forward", [scores, Fixed(labels), reduction]
+    yield "binary_cross_entropy_with_logits", [x, P(*shape), maybe(P(*narrower)), maybe(P(*narrower)), reduction]
 
     heads = [Fixed(R(n, 2, h, 4).to(dtype)) for dtype in [any_of(torch.float32, torch.float64)] * 3]
     yield "_scaled_dot_product_attention_math", [*heads, None, 0.0, flag]
@@ -289,198 +254,20 @@ def seeds(pick):
     yield "randperm", [7, {"generator": None}]
     yield "uniform normal exponential bernoulli random", [x]
     yield "random", any_of([x, 9], [x, 2, 9])
-    yield "bernoulli", any_of([P(*shape)], [x, Fixed(P(*shape))])
+    yield "bernoulli", any_of([P(*shape)], [x, Fixed(P(*shape))], [x, 0.3])
     yield "multinomial", [P(n, 5), 2]
     yield "native_dropout", [x, 0.3, True]
     yield "native_dropout_backward", [x, mask(*shape), 1.5]
+
+    yield "_foreach_add", [[Fixed(R()), Fixed(R()), Fixed(any_of(R(), x))], 2]
+    counts, rates = [Fixed(torch.tensor(3.0))], {"lr": any_of(0.1, Fixed(torch.tensor(0.1))), "maximize": other_flag}
+    rates |= {"weight_decay": any_of(0.0, 0.1), "grad_scale": any_of(None, Fixed(torch.tensor(4.0)))}
+    adam = {"beta1": 0.9, "beta2": 0.999, "eps": 1e-8, "amsgrad": flag}
+    yield "_fused_adam _fused_adamw", [[x], [y], [z], [P(*shape)], [P(*shape)] * flag, counts, rates | adam]
+    sgd = {"momentum": 0.9, "dampening": 0.1, "nesterov": flag, "is_first_step": any_of(False, True)}
+    yield "_fused_sgd", [[x], [y], [z], rates | sgd]
 
     found = Fixed(torch.tensor(float(flag)))
     yield "_amp_foreach_non_finite_check_and_unscale", [[x, y], found, Fixed(torch.tensor(any_of(1.0, 0.25)))]
     scale, steps = torch.tensor([any_of(4.0, 3e38)]), torch.tensor([any_of(0, 2)], dtype=torch.int32)
     yield "_amp_update_scale", [Fixed(scale), Fixed(steps), found, 2.0, 0.5, 3]
-
-
-# The CPU knows these by other names, or not at all.
-ORACLES = {
-    aten.convolution_overrideable: aten.convolution,
-    aten.convolution_backward_overrideable: lambda g, *args: aten.convolution_backward(
-        g, *args[:2], [g.shape[1]], *args[2:]
-    ),
-    aten.linear_backward: lambda x, g, w, _: (g @ w, g.flatten(0, 1).t() @ x.flatten(0, 1), g.sum((0, 1))),
-    aten.adaptive_avg_pool3d_backward: aten._adaptive_avg_pool3d_backward,
-    aten._copy_from: lambda source, target: target.copy_(source),
-    aten._copy_from_and_resize: lambda source, target: target.copy_(source),
-}
-
-
-@cache
-def _by_stem(seed):
-    torch.manual_seed(seed)
-    found = {}
-    for names, args in seeds(random.Random(seed)):
-        for name in names.split():
-            found.setdefault(name, []).append(args)
-    return found
-
-
-class _Matched(Exception):
-    pass
-
-
-class _StopAtTheDispatcher(TorchDispatchMode):
-    def __torch_dispatch__(self, *args, **options):
-        raise _Matched
-
-
-def _match_schema(op, args, options):
-    """Raises if these arguments are another overload's."""
-    pairs = zip(args, op._schema.arguments, strict=False)
-    if any(isinstance(value, torch.Tensor) and "Tensor" not in str(argument.type) for value, argument in pairs):
-        raise TypeError
-    with suppress(_Matched), _StopAtTheDispatcher():
-        op(*args, **options, **dict.fromkeys(outs(op), _BLANK))
-
-
-class Trial:
-    """One call, made in the same way on either device."""
-
-    def __init__(self, op, seed, dtype=None):
-        pick = random.Random(f"{op} {seed}")
-        fitting = _by_stem(seed).get(op._opname.removesuffix("_"))
-        self.op, self.args = op, list(pick.choice(fitting)) if fitting else None
-        self.options = self.args.pop() if self.args and isinstance(self.args[-1], dict) else {}
-        self.dtype = dtype or pick.choice([torch.float32] * 9 + [torch.float16] * 4 + list(HELD))
-        self.has_edges, self.is_mixed, self.is_plain = (pick.random() < share for share in (0.4, 0.1, 0.45))
-        self.has_edges &= op.overloadpacket not in WITHOUT_EDGES
-        self.is_plain |= op.overloadpacket is aten._amp_foreach_non_finite_check_and_unscale_  # the CPU ignores gaps
-        if "backward" in op._opname:  # autograd passes nothing but floats, and the CPU's kernels can crash on others
-            self.is_mixed, self.dtype = False, self.dtype if self.dtype.is_floating_point else torch.float32
-        self.has_host_numbers = op._opname in ("add", "sub", "mul", "div", "lt", "eq", "maximum", "pow", "remainder")
-        self.is_in_place = pick.random() < 0.25
-        self.seed, self.described, self.is_widened = seed, [], False
-
-    def _values(self, pick, tensor):
-        dtype = pick.choice(HELD) if self.is_mixed else self.dtype
-        values = tensor.to(dtype) if dtype.is_floating_point else (tensor * 2).long().to(dtype)
-        edges = [x for x in EDGES.get(dtype, ()) if math.isfinite(x) or self.op.overloadpacket not in FINITE_ONLY]
-        values = values.clone(memory_format=torch.contiguous_format)
-        for place in range(values.numel()) if self.has_edges and edges else ():
-            if pick.random() < 0.15:
-                values.view(-1)[place] = pick.choice(edges)
-        return values.float() if self.is_widened and dtype is torch.float16 else values
-
-    def _placed(self, pick, values, device, is_written):
-        layouts = ["plain", "aligned", "misaligned", "transposed", "gaps", "misaligned gaps"]
-        layout = (
-            "plain" if self.is_plain else pick.choice(layouts + ["expanded"] * (not is_written and values.dim() > 0))
-        )
-        self.described.append(f"{str(values.dtype)[6:]}{list(values.shape)} {layout}")
-        if not values.dim() and not is_written and self.has_host_numbers and len(self.described) == 1 + self.seed % 2:
-            self.described[-1] += " on the host"
-            return values.clone()
-        if layout == "plain":
-            return values.clone(memory_format=torch.contiguous_format).to(device)
-        if layout == "expanded":
-            return values.clone(memory_format=torch.contiguous_format).to(device)[..., :1].expand(values.shape)
-        offset = {"transposed": 0, "aligned": 16, "gaps": 32}.get(layout, 3)
-        return strided(values, device, offset, 1 + ("gaps" in layout), reverse="aligned" not in layout)
-
-    def run(self, device, like=None):
-        """The results, and all memory under the arguments. `like` is the results that an `out=` form should give."""
-        pick, made, self.described = random.Random(self.seed), {}, []
-
-        def make(value):
-            may_be_written = self.op.overloadpacket is aten.native_batch_norm or (
-                value is self.args[0] and len(written(self.op)) > len(outs(self.op))
-            )
-            if id(value) not in made:
-                values = value.tensor if isinstance(value, Fixed) else self._values(pick, value)
-                made[id(value)] = self._placed(pick, values, device, may_be_written or isinstance(value, Fixed))
-            # Some of the CPU's own kernels misread strides.
-            is_only_read = not (self.op.is_view or self.op.overloadpacket in BY_STRIDES or may_be_written)
-            return made[id(value)].contiguous() if device == "cpu" and is_only_read else made[id(value)]
-
-        args = [
-            (torch.float32 if self.is_widened else self.dtype) if isinstance(x, str) and x == "its dtype" else x
-            for x in self.args
-        ]
-        args, options = tree_map_only((torch.Tensor, Fixed), make, args), dict(self.options)
-        if any(each.name == "device" for each in self.op._schema.arguments) and not made:
-            options["device"] = device
-        if device == "cpu" and like is None:
-            _match_schema(self.op, args, options)
-        oracle = ORACLES.get(self.op.overloadpacket)
-        if outs(self.op) and like is None:
-            return tree_leaves((oracle or self.op.overloadpacket)(*args, **options))
-        for name, result in zip(outs(self.op), like or (), strict=False):
-            result = result.float() if self.is_widened and result.dtype is torch.float16 else result
-            blank = torch.zeros_like(result) if pick.random() < 0.85 else result.new_zeros(0)
-            fitting = [
-                x
-                for x in made.values()
-                if (x.shape, x.dtype) == (result.shape, result.dtype) and all(x.stride()) and x.dim()
-            ]
-            if self.is_in_place and fitting and len(like) == 1:
-                options[name] = pick.choice(fitting)
-                self.described.append("out is an input")
-                break
-            options[name] = made[name] = self._placed(pick, blank, device, True) if blank.numel() else blank.to(device)
-        torch.manual_seed(0)
-        if device == "cpu" and (oracle or outs(self.op)):  # some of the CPU's own `out=` forms ignore strides
-            targets = [options.pop(name) for name in outs(self.op)]
-            results = tree_leaves((oracle or self.op.overloadpacket)(*args, **options))
-            resized = [
-                out if out.shape == x.shape else out.resize_(x.shape) for out, x in zip(targets, results, strict=False)
-            ]
-            results = list(map(torch.Tensor.copy_, resized, results)) or results
-        else:
-            results = tree_leaves(self.op(*args, **options))
-        if "output_mask" in (names := [each.name for each in self.op._schema.arguments]):
-            results = [x for x, wanted in zip(results, args[names.index("output_mask")], strict=True) if wanted]
-        if self.op.overloadpacket is aten.topk:  # ties may fall either way
-            results, made = [results[0], args[0].cpu().gather(args[2], results[1].cpu())], {}
-        return on_host([*results, *(x if x._base is None else x._base for x in made.values())])
-
-    def __str__(self):
-        args = tree_map_only((torch.Tensor, Fixed), lambda _: "T", self.args)
-        return f"seed {self.seed}: {args} {self.options or ''} {self.described}{' with edges' * self.has_edges}"
-
-
-def trials(op, count, dtype=None):
-    """Calls that the CPU accepts, with its results."""
-    found = 0
-    for seed in range(max(count * 10, 200)):
-        if found == count:
-            return
-        if (trial := Trial(op, seed, dtype)).args is None:
-            continue
-        try:
-            like = trial.run("cpu") if outs(op) else None
-            wanted = trial.args[-1] if "output_mask" in str(op._schema) else []
-            if like and (any(x is None for x in like) or not all(wanted)):  # `out=` needs every gradient
-                continue
-            expected = trial.run("cpu", like)
-        except Exception:
-            continue
-        found += 1
-        yield trial, like, expected
-
-
-def faults(op, device, count, dtype=None):
-    """How many calls ran, and what was wrong with any."""
-    ran, found = 0, []
-    for trial, like, expected in trials(op, count, dtype):
-        ran += 1
-        try:
-            # The second time, the guard remembers its verdict, and our own work is repeated natively.
-            wrong = difference(results := trial.run(device, like), expected)
-            wrong = wrong or difference(results := trial.run(device, like), expected)
-        except Exception as error:
-            wrong = f"raises {error!r:.200}"
-        if wrong and "raises" not in wrong and trial.dtype is torch.float16:  # the CPU's rounding can be the larger
-            trial.is_widened = True
-            wider = trial.run("cpu", like)
-            wrong = difference(results, [a.to(b.dtype) for a, b in zip(wider, expected, strict=True)]) and wrong
-        if wrong:
-            found.append(f"{wrong}; {trial}")
-    return ran, found

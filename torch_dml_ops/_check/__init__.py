@@ -1,0 +1,1 @@
+"""Generated calls of every rule of patch(), which the self-check and the tests hold against the CPU."""
