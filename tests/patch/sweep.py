@@ -120,7 +120,7 @@ def _is_the_cpus_error(group, case, found, expected):
             return not difference(found, outcome(info, case, "cpu"))
     if dtype is torch.uint8 and ("interpolate" in info.name or "upsample" in info.name):  # it rounds after each axis
         return (found[0] - outcome(info, case, "cpu", widen=True)[0].clamp(0, 255)).abs().max() < 0.501
-    if dtype not in (torch.float16, torch.float32):
+    if not dtype.is_floating_point:
         return False
     case, expected = (case[0], "contiguous"), outcome(info, (case[0], "contiguous"), "cpu")
     exact = [a.to(b.dtype) for a, b in zip(outcome(info, case, "cpu", widen=True), expected, strict=True)]

@@ -287,7 +287,7 @@ def test_the_cpus_autocast_does_not_reach_a_trip(patched):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("names", "trips"),
-    [("gelu, aten::mm.out,roll where", "gelu mm roll where"), ("1", "copy_ where"), ("gelus", None)],
+    [("gelu, aten::mm.out,roll where", "gelu mm roll where"), ("1", "copy_ gt where"), ("gelus", None)],
 )
 def test_the_variable_forces_operators_through_the_cpu(directml, names, trips):
     done = run_python(

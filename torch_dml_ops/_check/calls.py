@@ -108,6 +108,7 @@ def seeds(pick: random.Random) -> Iterator[tuple[str, Any]]:
     yield "norm", [x, 2, dims, flag, {"dtype": torch.float32}]
     yield "sort", [any_of(x, x.round()), {"stable": True, "dim": dim, "descending": flag}]
     yield "topk", [x, pick.randint(0, length), dim, flag, True]
+    yield "bincount", [Fixed(torch.randint(5, [9])), None, any_of(0, 7)]
     yield "_unique2", [x.round(), True, flag, other_flag]
 
     yield "as_strided", [R(30), [2, 3], [any_of(0, 3, 7), 2], any_of(None, 5)]

@@ -176,7 +176,8 @@ class Trial:
             return tree_leaves((oracle or self.op.overloadpacket)(*args, **options))
         for name, result in zip(outs(self.op), like or (), strict=False):
             result = result.to(self._wide(result.dtype))
-            blank = torch.zeros_like(result) if pick.random() < 0.85 else result.new_zeros(0)
+            # With every word set, in case a kernel writes only some.
+            blank = torch.empty_like(result).copy_(torch.tensor(-1)) if pick.random() < 0.85 else result.new_zeros(0)
             fitting = [
                 x
                 for x in made.values()

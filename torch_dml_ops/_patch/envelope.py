@@ -13,7 +13,7 @@ from .tensors import extent, lie_alike
 
 FLOATS, FLOAT32 = (torch.float32, torch.float16), (torch.float32,)
 MOST_AXES = 8  # with more, even an allocation of torch-directml's can overrun the stack
-_MOST_TYPED = 2**27  # in a typed view, through which torch-directml's kernels may read a tensor
+MOST_TYPED = 2**27  # in a typed view, through which torch-directml's kernels may read a tensor
 
 
 def _has_gaps(tensor: Tensor) -> bool:
@@ -75,7 +75,7 @@ class Envelope:
             return "a tensor has no elements"
         is_transfer = self.on_host and any(each.is_cpu for _, each in call.tensors())
         start, end = extent(tensor)
-        if max(tensor.numel(), (end - start) // tensor.itemsize) > (MOST_ELEMENTS if is_transfer else _MOST_TYPED):
+        if max(tensor.numel(), (end - start) // tensor.itemsize) > (MOST_ELEMENTS if is_transfer else MOST_TYPED):
             return "a tensor has over 2^27 elements"
         if name not in self.strided and not tensor.is_contiguous():
             return "a tensor is not contiguous"

@@ -1,5 +1,6 @@
 """A storage for DirectML's tensors, which have none. Whatever saves a model finds its shared weights by storage."""
 
+from functools import cache, partial, wraps
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NoReturn
 from weakref import WeakValueDictionary
@@ -16,6 +17,7 @@ from .tensors import extent
 DEVICE_TYPE = "privateuseone"
 _WORD = 4  # an allocation is a whole number of these
 _has_storage, _wrap = torch._C._has_storage, TypedStorage._new_wrapped_storage
+_typed = Tensor.storage
 _OFFSET_BITS = 36  # enough for any byte of an allocation
 
 
@@ -170,7 +172,19 @@ def _copy_with_meta(target: Tensor, source: Any, *options: Any) -> Tensor:
     if isinstance(storage, Storage):
         geometry = source.shape, source.stride(), source.storage_offset()
         return target.copy_(move(storage.words.new_empty(0, dtype=source.dtype), storage.words, *geometry))
+    source = source if isinstance(source, Tensor) else torch.tensor(source, device="cpu")  # it stood for a number
     return torch.ops.aten.copy_.default.redispatch(DispatchKeySet(DispatchKey.CPU), target, source, *options)
+
+
+_serve_meta_copies = cache(partial(register, "aten::copy_", DispatchKey.Meta, _copy_with_meta))
+
+
+@wraps(_typed)
+def _typed_storage(self: Tensor) -> TypedStorage:
+    """Only a program that calls this deprecated method needs the kernel above."""
+    if is_opaque(self):
+        _serve_meta_copies()
+    return _typed(self)
 
 
 def _refuse_to_share(storage: Storage) -> NoReturn:
@@ -180,9 +194,9 @@ def _refuse_to_share(storage: Storage) -> NoReturn:
 def install() -> None:
     Storage.__name__ = "UntypedStorage"  # torch.save names a storage by its class
     ForkingPickler.register(Storage, _refuse_to_share)
-    register("aten::copy_", DispatchKey.Meta, _copy_with_meta)
     for owner, name, method in (
         (Tensor, "untyped_storage", untyped_storage),
+        (Tensor, "storage", _typed_storage),
         (Tensor, "data_ptr", data_ptr),
         (torch, "is_storage", lambda value: type(value) in (Storage, *torch._storage_classes)),
         (torch._C, "_has_storage", lambda tensor: _has_storage(tensor) or is_opaque(tensor)),  # deepcopy asks

@@ -115,9 +115,9 @@ def standardise_backward(
 
 @probes("norms")
 def _(adapter: Adapter, task: str) -> Iterator[Pair]:
-    (x, grad), (weight, bias), planes = noise((2, 2, 6, 5)), noise((2, 6)), Planes(2, 6, 5, 3, False)
-    output, *statistics = torch.native_group_norm(x, weight, bias, 2, 6, 5, 3, 0.1)
-    grads = torch.ops.aten.native_group_norm_backward(grad, x, *statistics, weight, 2, 6, 5, 3, [True] * 3)
+    (x, grad), (weight, bias), planes = noise((2, 2, 90, 5)), noise((2, 90)), Planes(2, 90, 5, 45, False)
+    output, *statistics = torch.native_group_norm(x, weight, bias, 2, 90, 5, 45, 0.1)
+    grads = torch.ops.aten.native_group_norm_backward(grad, x, *statistics, weight, 2, 90, 5, 45, [True] * 3)
     x, grad, weight, bias, *statistics = (t.clone().to(adapter.device) for t in (x, grad, weight, bias, *statistics))
     if task == "forward":
         yield standardise(x, planes, [0.1], False, weight, bias, *statistics, None, None).cpu(), output

@@ -88,8 +88,8 @@ def _(adapter: Adapter, operation: str, type: Any) -> Iterator[Pair]:
 
 @probes("totals")
 def _(adapter: Adapter, term: str, type: torch.dtype) -> Iterator[Pair]:
-    (x, other), pairs = (noise((2, 3, 70)) / 4).to(type), torch.zeros(3, 2, device="cpu").to(adapter.device)
-    lines, buffers = Lines(3, 35 if term == "pairs" else 70), {"input": x, "second": other}
+    (x, other), pairs = (noise((2, 37, 70)) / 4).to(type), torch.zeros(37, 2, device="cpu").to(adapter.device)
+    lines, buffers = Lines(37, 35 if term == "pairs" else 70), {"input": x, "second": other}
     uploaded = {name: each.clone().to(adapter.device) for name, each in buffers.items()}
     adapter.run(totalling(adapter, lines, term, type, output=pairs, **uploaded))
     x = x.float()

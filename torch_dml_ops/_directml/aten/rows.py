@@ -76,19 +76,19 @@ def layer_norm_backward(
 
 @probes("rows")
 def _(adapter: Adapter, task: str, type: torch.dtype) -> Iterator[Pair]:
-    (x, grad), (weight, bias) = noise((2, 5, 70), type).float(), noise((2, 70))
+    (x, grad), (weight, bias) = noise((2, 19, 70), type).float(), noise((2, 70))
 
     def up(tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
         return tensor.to(dtype, copy=True).to(adapter.device)
 
     expected = _, means, factors = aten.native_layer_norm(x, [70], weight, bias, 0.1)
     if task == "norm":
-        found: Any = layer_norm(up(x, type), (5, 1), torch.float32, up(weight), up(bias), 0.1)
+        found: Any = layer_norm(up(x, type), (19, 1), torch.float32, up(weight), up(bias), 0.1)
     elif task == "norm_backward":
         found = layer_norm_backward(up(grad, type), up(x, type), [70], up(means), up(factors), up(weight), True)
         expected = aten.native_layer_norm_backward(grad, x, [70], means, factors, weight, bias, [True] * 3)
     else:
-        found = [softmax(up(x, type), Lines(5, 70), task, up(grad, type), up(x, type))]
+        found = [softmax(up(x, type), Lines(19, 70), task, up(grad, type), up(x, type))]
         backward = "backward" in task
         expected = [getattr(aten, f"_{task}_data")(grad, x, 1, x.dtype) if backward else getattr(grad, task)(1)]
     yield from ((ours.cpu(), right.to(ours.dtype)) for ours, right in zip(found, expected, strict=True))

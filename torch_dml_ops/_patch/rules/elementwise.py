@@ -12,7 +12,7 @@ from ..._directml.aten.elementwise import Operand, compute
 from ..._directml.aten.strided import TYPES
 from ..call import Call
 from ..envelope import FLOAT32, FLOATS, Envelope
-from ..repairs import contiguous, flatten, promote
+from ..repairs import contiguous, flatten, in_float32, promote
 from ..rule import Repeated, Rule, decomposed
 from ..tensors import broadcast, check_writable, readable_while_writing, require, required, resize, strides_after
 
@@ -267,7 +267,8 @@ def _is_the_carrier(call: Call) -> bool:
 
 # No envelope takes a number, for each of which torch-directml would compile a kernel and keep it.
 UNARY = Envelope(FLOATS, strided=["self", "out"], in_place=True, shape=broadcast_shape)
-_BINARY = replace(UNARY, strided=["self", "other", "out"])
+_ROUNDING = replace(UNARY, dtypes=FLOAT32)  # a GPU rounds float16 toward zero
+_BINARY = replace(_ROUNDING, strided=["self", "other", "out"])
 _SUM = replace(_BINARY, when=_is_a_plain_sum)
 _COMPARISON = Envelope(other_dtypes={"out": torch.bool}, strided=["self", "other"], shape=broadcast_shape)
 CARRIER = Envelope(other_dtypes={"condition": torch.bool}, when=_is_the_carrier)
@@ -379,7 +380,7 @@ RULES = [
     Repeated([aten.atan.out, aten.atan2.out], instead=_atan2, why="Loses NaN"),
     Repeated(
         aten.sigmoid.out,
-        stock=replace(UNARY, dtypes=FLOAT32),
+        stock=_ROUNDING,
         instead=partial(_of_floats, "sigmoid"),
         why="Rounds float16 toward zero, which its gradient magnifies",
     ),
@@ -389,8 +390,8 @@ RULES = [
             *(aten.sqrt.out, aten.reciprocal.out, aten.exp.out, aten.exp2.out, aten.cosh.out),
             *(aten.log.out, aten.log2.out, aten.log10.out),
         ],
-        stock=UNARY,
-        repairs=[promote, contiguous, flatten],
+        stock=_ROUNDING,
+        repairs=[promote, in_float32, contiguous, flatten],
         why="Wrong or raises for integers, and aborts on six axes",
     ),
     Rule(

@@ -5,14 +5,23 @@ from torch import Tensor
 
 from ..._directml.aten.elementwise import compute
 from ..._directml.aten.indexed import Places, scatter
-from ..call import Call
-from ..envelope import Envelope
-from ..repairs import contiguous, merge_axes
+from .. import stock
+from ..envelope import MOST_TYPED
 from ..rule import GENERIC, Rule
-from ..tensors import axis_of, copy_of, require
+from ..tensors import axis_of, copy_of, lines, require
 from .indexing import gather_at
 
 aten = torch.ops.aten
+
+
+def _order(ranks: Tensor, k: int, axis: int, largest: bool) -> Tensor:
+    """Where the k best of these int32 lie. torch-directml's kernel writes only the low word of each index."""
+    require(ranks.numel() <= MOST_TYPED, "torch-directml's kernel may not reach over 2^27 elements")
+    rows = copy_of(lines(ranks, axis)) if ranks.storage_offset() else lines(ranks, axis)
+    values = rows.new_empty(len(rows), k, rows.shape[2])
+    indices = torch.zeros_like(values, dtype=torch.int64)
+    stock.call(aten.topk.values, rows, k, 1, largest, True, values=values, indices=indices)
+    return indices.view(*ranks.shape[:axis], k, *ranks.shape[axis + 1 :])
 
 
 def _topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> tuple[Tensor, Tensor]:
@@ -26,12 +35,12 @@ def _topk(input: Tensor, k: int, dim: int = -1, largest: bool = True, sorted: bo
         return none.clone(), torch.empty_like(none, dtype=torch.int64)
     if input.dtype is torch.int64:  # by the low words, and then by the high ones: the order of ties is kept
         words = copy_of(input).unsqueeze(-1).view(torch.int32)
-        by_low = torch.topk(words[..., 0] ^ -(2**31), input.shape[axis], axis, largest).indices
-        order = gather_at(by_low, axis, torch.topk(gather_at(words[..., 1], axis, by_low), k, axis, largest).indices)
+        by_low = _order(words[..., 0] ^ -(2**31), input.shape[axis], axis, largest)
+        order = gather_at(by_low, axis, _order(gather_at(words[..., 1], axis, by_low), k, axis, largest))
     else:
         operation = "rank" if input.is_floating_point() else "cast"
         ranks = compute(input.new_empty(input.shape, dtype=torch.int32), operation, input.dtype, input)
-        order = torch.topk(ranks, k, axis, largest).indices
+        order = _order(ranks, k, axis, largest)
     return gather_at(input, axis, order), order
 
 
@@ -81,26 +90,18 @@ def _isin(elements: Tensor, others: Tensor, *, assume_unique: bool = False, inve
     return ~found if invert else found
 
 
-def _topk_shape(call: Call) -> tuple[int, ...] | None:
-    axis, shape = axis_of(call.self, call.dim), call.self.shape
-    return (*shape[:axis], call.k, *shape[axis + 1 :]) if shape and 0 < call.k <= shape[axis] else None
+def _bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
+    require(input.dim() == 1 and input.numel() and not input.is_floating_point() and input.dtype is not torch.bool)
+    require(weights is None or (weights.dtype, weights.shape) == (torch.float32, input.shape), "it sums in float64")
+    least, most = torch.stack([input.min(), input.max()]).tolist()
+    require(min(least, minlength) >= 0)
+    weights = torch.ones_like(input, dtype=torch.int64) if weights is None else weights
+    return weights.new_zeros(max(most + 1, minlength)).index_add_(0, input.long(), weights)
 
-
-def _is_sorted(call: Call) -> bool:
-    """a sorted result."""
-    return bool(call.sorted)
-
-
-_TOPK = Envelope([torch.int32], {"indices": torch.int64}, axes=range(1, 5), shape=_topk_shape, when=_is_sorted)
 
 RULES = [
-    Rule(
-        aten.topk.values,
-        stock=_TOPK,
-        repairs=[contiguous, merge_axes],
-        instead=_topk,
-        why="Misplaces NaN and integers past 2^31",
-    ),
+    Rule(aten.topk.values, instead=_topk, why="Misplaces NaN and integers past 2^31, and writes half of each index"),
+    Rule(aten.bincount.default, instead=_bincount, why="Has no kernel"),
     Rule(aten.sort.values_stable, instead=_sort, why="Misplaces NaN"),
     Rule([aten.nonzero.default, aten.nonzero.out], instead=_nonzero, why="Looks at 32 bits of 64"),
     Rule(aten._unique2.default, instead=_unique, why="Raises on counts and the inverse, and aborts on a matrix"),
