@@ -7,6 +7,7 @@ from functools import partial
 from typing import NamedTuple
 
 import allocator
+import glue
 import headline
 import models
 import torch
@@ -84,7 +85,7 @@ def measure(name: str, work: Workload, brief: bool = False) -> Result:
     else:
         check(name, work, {"ours": ours, **peers})
     floor = {"floor": memory_floor(work)} if work.has_floor and not brief else {}
-    times = interleaved({"ours": ours, **floor, **peers}, rounds=3 if brief else 5)
+    times = interleaved({"ours": ours, **floor, **peers}, rounds=7 if brief else 5, budget=2 if brief else 0.8)
     fastest = min(peers, key=times.__getitem__)
     stock, target = times[work.stock_name], None if brief else work.target
     result = Result(name, target, times["ours"], times.get("floor"), stock, fastest, times[fastest])
@@ -145,6 +146,8 @@ def sections(only: str) -> Iterator[str]:
         rows = [measure(name, work).cells() for name, work in chosen(only, title, group)]
         yield f"## {title}\n\n{table(header, rows)}"
 
+    yield f"## Glue\n\n{table(glue.HEADER, [cells for cells, _ in glue.measured(only)])}"
+
     resizes = {name: work for name, work in MAIN.items() if isinstance(work, Resample) and not work.channels_last}
     title = "NCHW beside torch's channels_last"
     rows = [beside_channels_last(*each) for each in chosen(only, title, resizes)]
@@ -165,13 +168,18 @@ def with_recycling(only: str) -> list[str]:
 def by_default(only: str) -> tuple[list[str], list[Gain]]:
     results = [measure(name, work, brief=True) for name, work in chosen(only, "Default allocator", MAIN | DEFORMABLE)]
     rows = [[each.name, milliseconds(each.ours), milliseconds(each.stock), *each.peer_cells()] for each in results]
+    glued = {cells[0]: (cells, gains) for cells, gains in glue.measured(only)}
     timed = list(models.measured(lambda name: only in f"Whole models {name}"))
     texts = [
         f"## Default allocator\n\n{table(['Workload', 'Ours, ms', 'torch or torchvision, ms', *PEER_COLUMNS], rows)}",
+        f"## Glue with the default allocator\n\n{table(glue.HEADER, [cells for cells, _ in glued.values()])}",
         f"## Whole models\n\n{table(models.HEADER, [each.cells() for each in timed])}",
     ]
     by_name = {each.name: each for each in results}
     gains = [by_name[name].gain(label) for name, label in headline.OPERATORS.items() if name in by_name]
+    if glue.FRAME in glued:
+        cells, over = glued[glue.FRAME]
+        gains.append(Gain(glue.FRAME, over["torchvision"], over[cells[3]], cells[3]))
     return texts, gains + [Gain(headline.MODELS[x.name], x.gain) for x in timed if x.name in headline.MODELS]
 
 
@@ -179,5 +187,5 @@ def page(only: str, threads: int) -> tuple[list[str], list[Gain]]:
     """The sections, and the figures for the README."""
     plain, gains = allocator.under(allocator.DEFAULT, threads, by_default, only)
     recycled = allocator.under(allocator.RECYCLING, threads, with_recycling, only)
-    setting = f"The first two sections ran with no setting, and the rest with `GLIBC_TUNABLES={allocator.RECYCLING}`."
+    setting = f"The first three sections ran with no setting, and the rest with `GLIBC_TUNABLES={allocator.RECYCLING}`."
     return [*[setting] * allocator.IS_GLIBC, *plain, *recycled], gains

@@ -56,6 +56,8 @@ def _calls() -> dict[str, tuple[Tensor, Callable[[Tensor], Tensor]]]:
     rois = torch.cat([torch.zeros(300, 1), corners.amin(1), corners.amax(1)], 1).to(DEVICE)
     photo, features = torch.randint(256, (1, 3, 1080, 1920), dtype=torch.uint8), torch.randn(1, 128, 38, 63)
     image, gains = photo.float(), torch.rand(32).to(DEVICE)
+    coarse, boxes = torch.randn(1, 128, 19, 32).to(DEVICE), (rois.cpu()[:30, 1:] * 10).to(DEVICE)
+    levels = {"sampling_ratio": 2, "canonical_size": 16, "canonical_level": 1}
     return {
         "A plain copy": (image, torch.clone),
         "roi_pool": (features, lambda x: dml.roi_pool(x, rois, 7)),
@@ -69,6 +71,9 @@ def _calls() -> dict[str, tuple[Tensor, Callable[[Tensor], Tensor]]]:
         "value_scale_2d, uint8": (photo, lambda x: dml.value_scale_2d(x, 1 / 255, [1.0, 2.0, 3.0])),
         "value_scale_2d, 32 channels": (torch.rand(2, 32, 200, 336), lambda x: dml.value_scale_2d(x, gains, gains)),
         "normalize": (image, lambda x: dml.normalize(x, [1.0, 2.0, 3.0], [2.0, 3.0, 4.0])),
+        "preprocess, uint8 to 640×640": (photo, lambda x: dml.preprocess(x, 640, 0.4, 0.2, fit="center")[0]),
+        "pool_pyramid, two levels": (features, lambda x: dml.pool_pyramid([x, coarse], rois, 7, [1, 0.5], **levels)),
+        "paste_masks": (torch.rand(30, 1, 28, 28), lambda x: dml.paste_masks(x, boxes, (380, 630))),
         "roi_align": (features, lambda x: dml.roi_align(x, rois, 7, 1.0, 2)),
         "roi_align + backward": (features, lambda x: dml.roi_align(x, rois, 7, 1.0, 2)),
     }

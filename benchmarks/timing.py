@@ -31,12 +31,12 @@ def interleaved(
     """Each candidate's median time in seconds. They take turns, so that they share the machine's moods.
 
     A turn starts with a pause, in which the last candidate's threads stop spinning, and a call that is not timed.
-    A candidate whose samples add up to `budget` gets no more turns.
+    After its third, a candidate whose samples add up to `budget` gets no more.
     """
     samples: dict[str, list[float]] = {name: [] for name in candidates}
     for _ in range(rounds):
         for name, call in candidates.items():
-            if sum(samples[name]) > budget:
+            if sum(samples[name]) > budget and len(samples[name]) >= 3:
                 continue
             time.sleep(pause)
             times, end = [], time.perf_counter() + turn

@@ -23,7 +23,7 @@ layouts = st.sampled_from(LAYOUTS)
 Scratch = namedtuple("Scratch", "peak kept")
 SAMPLES = samples()
 OPERATORS = {name[5:] for name in torch._C._dispatch_get_all_op_names() if name.startswith("dml::")}
-DIFFERENTIABLE = [sample for sample in SAMPLES if sample.op is not ops.nms.default]
+DIFFERENTIABLE = [sample for sample in SAMPLES if "nms" not in sample.name]
 
 
 def for_each(samples):
@@ -146,3 +146,16 @@ class Detector(torch.nn.Module):
 def detector_inputs(boxes=5, side=12):
     corners = (torch.rand(boxes, 2, 2) * side * 2).sort(1).values.flatten(1)
     return torch.rand(2, 3, side, side), torch.cat([torch.randint(2, (boxes, 1)), corners], 1)
+
+
+class Glue(torch.nn.Module):
+    """The functions of 0.4.0 that are built from the operators. Stored files name this class."""
+
+    def forward(self, photos, rois):
+        batch = dml.preprocess(photos, (24, 24), 0.5, 0.25, fit="center", fill=1.0, reverse_channels=True)[0]
+        pooled = dml.pool_pyramid([batch, batch[..., ::2, ::2]], rois, 4, [1, 0.5], canonical_size=8, canonical_level=1)
+        return batch, pooled, dml.paste_masks(pooled[:, :1], rois[:, 1:], (24, 20))
+
+
+def glue_inputs(boxes=5):
+    return torch.randint(256, (2, 3, 20, 30), dtype=torch.uint8), detector_inputs(boxes)[1]

@@ -55,6 +55,7 @@ def _calls() -> Iterator[tuple[Any, ...]]:
     yield "adaptive", ops.roi_align, x, rois, 0.5, 2, 3, -1, True
     yield "", ops._roi_align_backward, grad, rois, 0.5, 2, 6, 8, 2, True
     yield "", ops.nms, corners, noise([12]), 0.25
+    yield "", ops.batched_nms, corners, noise([12]), noise([12], torch.uint8).long() % 3, 0.25
     yield "nearest", ops.resample, x, [2.0, 2.0]
     yield "cropped", ops.resample, x, [0.7, 2.0, 1.3], "linear", [2, 9, 5], "asymmetric"
     yield "linear", ops.resample, x, None, "linear", [9, 5], "half_pixel"

@@ -15,6 +15,7 @@ struct Call {
   Dtype score_dtype;
   const void* scores;
   int64_t score_stride;
+  const int64_t* classes;  // if given, a box is held only against those of its class
   double threshold;
   int64_t* kept;  // room for `count`
 };
@@ -132,19 +133,18 @@ template <class R> R rounded_down(double threshold) {
   return nearest;
 }
 
-template <class R> int64_t suppress(const Call& call, const Order& order, const Box<R>* boxes) {
-  const int64_t count = call.count;
+// Calls keep(i) for each box that stays.
+template <class R> [[nodiscard]] bool suppress(const Call& call, const Box<R>* boxes, int64_t count, auto keep) {
   Kept<R> kept;
   Array<Outline> outlines;
-  if (!kept.allocate(count) || !outlines.allocate(count)) return kOutOfMemory;
+  if (!kept.allocate(count) || !outlines.allocate(count)) return false;
   R threshold = rounded_down<R>(call.threshold), widths = 0;
   for (int64_t i = 0; i < count; ++i) widths += clamp<R>(boxes[i][2] - boxes[i][0], 1e-9, 1e9);
   R steps_per_unit = kStepsPerBox * count / widths;
   for (int64_t i = 0; i < count; ++i) outlines[i] = outline_of<R>(boxes[i], threshold, steps_per_unit);
   for (int64_t i = 0; i < count; ++i)
-    if (!kept.suppresses(boxes[i], outlines[i], threshold))
-      call.kept[kept.count] = order[i].index, kept.add(boxes[i], outlines[i]);
-  return kept.count;
+    if (!kept.suppresses(boxes[i], outlines[i], threshold)) keep(i), kept.add(boxes[i], outlines[i]);
+  return true;
 }
 
 }  // namespace
@@ -156,14 +156,25 @@ EXPORT int64_t dml_nms(const Call* call) {
     const T* scores = (const T*)call->scores;
     return order.make(call->count, [&](int64_t i) { return rank_of(load<1>(scores + i * call->score_stride)[0]); });
   });
+  Order by_class;  // of the places in `order`
+  auto class_of = [&](int64_t place) { return call->classes ? call->classes[order[place].index] : 0; };
   return with_float_type(call->dtype, [&]<class T>() -> int64_t {
     Array<Box<Real<T>>> boxes;
-    if (!sorted || !boxes.allocate(call->count)) return kOutOfMemory;
+    if (!sorted || !by_class.make(call->count, class_of) || !boxes.allocate(call->count)) return kOutOfMemory;
     for (int64_t i = 0; i < call->count; ++i) {
-      const T* box = (const T*)call->boxes + order[i].index * call->box_stride;
+      const T* box = (const T*)call->boxes + order[by_class[i].index].index * call->box_stride;
       auto edge = [&](int index) INLINE_LAMBDA { return load<1>(box + index * call->edge_stride)[0]; };
       boxes[i] = Box<Real<T>>{edge(0), edge(1), edge(2), edge(3)};
+      call->kept[i] = false;  // for now, whether the box at this place stays
     }
-    return suppress<Real<T>>(*call, order, boxes);
+    for (int64_t begin = 0, end = 0; begin < call->count; begin = end) {
+      while (end < call->count && by_class[end].key == by_class[begin].key) ++end;
+      auto keep = [&](int64_t i) { call->kept[by_class[begin + i].index] = true; };
+      if (!suppress<Real<T>>(*call, boxes + begin, end - begin, keep)) return kOutOfMemory;
+    }
+    int64_t count = 0;
+    for (int64_t place = 0; place < call->count; ++place)
+      if (call->kept[place]) call->kept[count++] = order[place].index;
+    return count;
   });
 }

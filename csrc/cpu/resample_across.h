@@ -179,13 +179,15 @@ template <class R> class Across {
   }
 
   // A pixel takes the first lanes of a vector, and the next pixel overwrites the others.
-  template <int Lanes> void by_pixels(const R* from, R* to, const Upcoming&) const {
+  template <int Lanes> void by_pixels(const R* from, R* to, const Upcoming& rows) const {
+    Upcoming upcoming{rows.first, rows.last, rows.step * depth_ / 8};
     const int32_t *indices = indices_, *starts = axis_.starts + pixels_.begin;
     const R* weights = (const R*)axis_.weights;
     for (int64_t i = 0, depth = depth_, size = size_; i < size; i += depth, ++starts) {
       Vec<R, Lanes> sums{};
       const R* at = from + indices[i];
       for (int64_t t = starts[0], end = starts[1]; t < end; ++t, at += depth) sums += weights[t] * load_raw<Lanes>(at);
+      upcoming.fetch<8>(2);
       if (i + Lanes <= size) store_raw(to + i, sums);
       else
         for (int64_t element = 0; element < depth; ++element) to[i + element] = sums[element];

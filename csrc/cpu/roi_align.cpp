@@ -146,7 +146,7 @@ template <class T, int Lanes> struct Job {
   void write(const Piece& piece) const {
     const Geometry& g = call.geometry;
     int64_t plane = g.pooled_height * g.pooled_width;
-    T* to = (T*)call.output + (piece.box * g.channels + channel) * plane + piece.first_row * g.pooled_width;
+    T* to = (T*)call.output + (g.row_of(piece.box) * g.channels + channel) * plane + piece.first_row * g.pooled_width;
     writer.write<Lanes>((const R*)results, piece.y.bin_count * g.pooled_width, min<int64_t>(Lanes, planes.lanes), to,
                         plane);
   }
@@ -159,7 +159,7 @@ template <class T, int Lanes> int64_t roi_align(const Call& call) {
   if (!outputs) return kOk;
   Threads threads =
       call.threads.for_work(g.boxes * g.channels * max(g.pooled_height * g.pooled_width, g.height * g.width / 256));
-  fault_in(threads, call.output, outputs * sizeof(T));
+  fault_in(threads, call.output, g.new_elements() * sizeof(T));
   bool streamed = Lanes > 1 && outputs * int64_t(sizeof(T)) >= kStreamedOutput;
 
   Cut cut(g, threads.count, blocks);

@@ -7,6 +7,11 @@ struct Geometry {
   const void* rois;  // [boxes, 5], in the type that the features are computed in
   double spatial_scale;
   int64_t boxes, images, channels, height, width, pooled_height, pooled_width;
+  const int64_t* rows;  // each box's row of the output, if other calls fill the rest of it
+  int64_t new_rows;     // of the output, if none has been written yet
+
+  int64_t row_of(int64_t box) const { return rows ? rows[box] : box; }
+  int64_t new_elements() const { return new_rows * channels * pooled_height * pooled_width; }
 };
 
 // torchvision truncates the batch index.

@@ -178,7 +178,7 @@ template <class T, bool Indexed> struct Job {
   void write(const Piece& piece) const {
     const Geometry& g = call.geometry;
     int64_t plane = g.pooled_height * g.pooled_width, bins = piece.y.count * g.pooled_width;
-    int64_t offset = (piece.box * g.channels + channel) * plane + piece.first_row * g.pooled_width;
+    int64_t offset = (g.row_of(piece.box) * g.channels + channel) * plane + piece.first_row * g.pooled_width;
     writers.values.write<sizeof(C) / sizeof(R)>((const R*)&results->value, bins, planes.lanes, (T*)call.output + offset,
                                                 plane);
     if constexpr (Indexed)
@@ -194,8 +194,8 @@ template <class T, bool Indexed> int64_t roi_pool(const Call& call) {
   if (!outputs) return kOk;
   Threads threads =
       call.threads.for_work(g.boxes * g.channels * max(g.pooled_height * g.pooled_width, g.height * g.width / 256));
-  fault_in(threads, call.output, outputs * sizeof(T));
-  if (Indexed) fault_in(threads, call.indices, outputs * sizeof(uint32_t));
+  fault_in(threads, call.output, g.new_elements() * sizeof(T));
+  if (Indexed) fault_in(threads, call.indices, g.new_elements() * sizeof(uint32_t));
   bool streamed = outputs * int64_t(sizeof(T)) >= kStreamedOutput;
 
   Cut cut(g, threads.count, blocks);

@@ -120,7 +120,8 @@ bool find_numbers(Repeat& repeat, const Signature& signature) {
   uint32_t taken = 0;
   for (int i = 0; i < signature.open; ++i) {
     uint32_t matches = 0, bits = __builtin_bit_cast(uint32_t, float(signature.numbers[i]));
-    for (uint32_t word = 0; word < repeat.steps->numbers; ++word) matches |= (repeat.constants[0][word] == bits) << word;
+    for (uint32_t word = 0; word < repeat.steps->numbers; ++word)
+      matches |= (repeat.constants[0][word] == bits) << word;
     if (repeat.count > 1 || __builtin_popcount(matches) != 1 || (taken & matches)) return false;
     taken |= matches, repeat.words[i] = __builtin_ctz(matches);
   }

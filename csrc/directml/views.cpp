@@ -103,7 +103,8 @@ void place(Core* core, Handle* handle, uint64_t offset) {
   __atomic_add_fetch(&handle->references, 1, __ATOMIC_RELAXED);
   auto* window = (Window*)malloc(sizeof(Window));
   *window = {{window_methods}, 1, handle, offset, span_of(core->sizes, core->strides, core->item_size)};
-  if (Memory* old = __atomic_exchange_n(&core->memory, window, __ATOMIC_ACQ_REL)) call<uint32_t>(old, IUnknown::Release);
+  if (Memory* old = __atomic_exchange_n(&core->memory, window, __ATOMIC_ACQ_REL))
+    call<uint32_t>(old, IUnknown::Release);
 }
 
 struct Numbers : Vector<int64_t> {
@@ -126,7 +127,8 @@ Tensor* make_view(Tensor* base, const Vector<int64_t>& sizes, const Vector<int64
   Handle* handle = handle_of(base);
   uint64_t span = span_of(sizes, strides, base->core->item_size);
   Core* core;
-  if ((span && offset + span > (handle ? handle->capacity : 0)) || call<int32_t>(base->core, Core::Slot::Clone, &core) < 0)
+  if ((span && offset + span > (handle ? handle->capacity : 0)) ||
+      call<int32_t>(base->core, Core::Slot::Clone, &core) < 0)
     return nullptr;
   call<int32_t>(core, Core::Slot::SetGeometry, &sizes, &strides);
   place(core, handle, offset);
@@ -143,7 +145,7 @@ bool infer_size(Numbers& sizes, int64_t count) {
     if (size == -1 && !unknown) unknown = &size;
     else if (size < 0 || __builtin_mul_overflow(known, size, &known)) return false;
   }
-  if (unknown && known) known *= *unknown = count / known;
+  if (unknown && known) known *= * unknown = count / known;
   return known == count && (!unknown || *unknown >= 0);
 }
 
@@ -179,8 +181,9 @@ bool is_contiguous(const Tensor* tensor, MemoryFormat format) {
   const Core& core = *tensor->core;
   int64_t rank = core.sizes.size();
   if (format < kChannelsLast) return !core.count || is_packed(core, [&](int64_t i) { return rank - 1 - i; });
-  return rank == (format == kChannelsLast ? 4 : 5) &&
-         is_packed(core, [&](int64_t i) { return i == 0 ? 1 : i == rank - 1 ? 0 : rank - i; });
+  return rank == (format == kChannelsLast ? 4 : 5) && is_packed(core, [&](int64_t i) {
+           return i == 0 ? 1 : i == rank - 1 ? 0 : rank - i;
+         });
 }
 
 bool has_strides_like(const Tensor* tensor, MemoryFormat format) {

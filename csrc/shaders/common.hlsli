@@ -22,6 +22,8 @@ uint take(inout uint rest, uint size) {
   return all - rest * size;
 }
 
+float pick(float4 values, uint i) { return i < 2 ? (i == 0 ? values.x : values.y) : (i == 2 ? values.z : values.w); }
+
 // Element i, from the word that holds it.
 float decode(uint word, uint i, uint dtype) {
   return dtype == FLOAT32   ? asfloat(word)

@@ -22,7 +22,9 @@ from torch_dml_ops._directml.runtime.probes import PROBES
 SAMPLERS = "deformable_attention", "deform_conv2d", "grid_sample"
 NEEDED_BY = {
     "clear": ["roi_pool_backward", "ROI_POOLING", *SAMPLERS],
-    "roi_align_plan": ["roi_align", "roi_align_backward"],
+    "roi_align_plan": ["roi_align", "roi_align_backward", "level_boxes"],
+    "roi_align": ["level_boxes"],
+    "resample": ["preprocess"],
     "totals": ["norms"],
     "pointwise": ["norms"],
     "indexed": ["scatter_add"],
@@ -48,6 +50,9 @@ def run_everything(device):
         results.append(torch.grid_sampler_2d(x, x, 0, 0, False).cpu())
         results.append(torchvision.ops.deform_conv2d(x, x, torch.ones(1, 2, 1, 1).to(device)).cpu())
         results += [x.softmax(1).cpu(), x.mean(1).cpu(), F.group_norm(x, 1).cpu(), (x + 1).cpu()]
+        results.append(dml.preprocess(x, 5)[0].cpu())
+        results.append(dml.paste_masks(x[:, :1], values.expand(2, 4), 3).cpu())
+        results.append(dml.pool_pyramid([x, x], [values[None]], 1, [1, 0.5]).cpu())
         results.append(F.nll_loss(x.reshape(4, 4), index).cpu())
         value, grad = values.clone(), values.clone()
         options = {"weight_decay": 0, "momentum": 0, "dampening": 0, "nesterov": False, "maximize": False}
@@ -124,7 +129,7 @@ def test_one_program_falls_back_alone(directml, new_adapter, monkeypatch, expect
     outcome = "cannot be created" if fault == "failed creation" else "gave wrong values"
     for message in messages:  # one for each variant
         assert re.search(rf"\b{program}( \w+=\w+)* {outcome}", message)
-        assert ("a shader stands in" if program.isupper() else "goes through the CPU") in message
+        assert re.search("a shader stands in" if program.isupper() else "through the CPU|other operators", message)
 
     faults = route.adapter_or_reason(directml).faults
     working = {name.split()[0] for name, each in faults.items() if not each}

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 import torchvision
 from support import assert_equal, assert_rounded, detector_inputs, laid_out, ops, programs_of, random_values
+from torchvision.models.detection.roi_heads import paste_masks_in_image
 
 import torch_dml_ops as dml
 from torch_dml_ops._directml.operators import roi_align, roi_pool
@@ -72,6 +73,18 @@ def test_resample(directml, programs_run):
         expected = F.interpolate(x.float(), size, mode="area")
         assert_rounded(dml.interpolate(x.to(directml), size, mode="area"), expected, dtype, 1e-4)
     assert programs_run == programs_of("resample")
+
+
+def test_preprocess_and_paste_masks(directml, programs_run):
+    for dtype, result, mode in product((torch.uint8, torch.float32), FLOATS, ("linear", "cubic-antialias")):
+        x, options = random_values((3, 60, 70), dtype, 0), {"mode": mode, "fit": "center"}
+        expected = dml.preprocess(x.clone().requires_grad_(x.is_floating_point()), (13, 19), **options)[0]
+        assert_rounded(dml.preprocess(x, (13, 19), **options, dtype=result, device=directml)[0], expected, result, 1e-5)
+    for dtype in FLOATS:
+        masks, boxes = random_values((5, 1, 6, 6), dtype, 0), detector_inputs()[1][:, 1:]
+        expected = paste_masks_in_image(masks.float(), boxes, (25, 27))
+        assert_rounded(dml.paste_masks(masks.to(directml), boxes, (25, 27)), expected, dtype, 1e-5)
+    assert programs_run >= programs_of("preprocess", "paste_masks")
 
 
 def test_value_scale_2d(directml, programs_run):

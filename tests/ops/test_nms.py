@@ -53,6 +53,44 @@ def test_generated_cases(device, count, spread, threshold, kind, layout, seed, d
     assert_equal(dml.nms(on_device, scores_on_device, threshold), expected)
 
 
+@given(
+    count=st.integers(0, 40) | st.integers(0, 1500),
+    classes=st.sampled_from([1, 3, 90]),
+    class_dtype=st.sampled_from([torch.int64, torch.int32, torch.uint8, torch.float32]),
+    threshold=st.sampled_from([0, 0.25, 0.5]),
+    layout=layouts,
+    seed=seeds,
+    data=st.data(),
+)
+def test_generated_classes(device, count, classes, class_dtype, threshold, layout, seed, data):
+    dtype = data.draw(st.sampled_from(float_dtypes(device)))
+    corner, side = random_values((2, count, 2), dtype, seed) * 4
+    made = torch.cat([corner, corner + side.abs()], 1), random_values([count], dtype, seed + 1)
+    made += ((random_values([count], torch.uint8, seed) % classes).to(class_dtype),)
+    ours, (boxes, scores, idxs) = zip(*(laid_out(each, layout, device) for each in made), strict=True)
+    is_kept = torch.zeros(count, dtype=torch.bool)
+    for rows in ((idxs == each).nonzero()[:, 0] for each in idxs.unique()):
+        is_kept[rows[torchvision.ops.nms(wide(boxes[rows]), wide(scores[rows]), threshold)]] = True
+    order = scores.sort(descending=True, stable=True).indices
+    assert_equal(dml.batched_nms(*ours, threshold), order[is_kept[order]])
+
+
+def test_classes_are_compared_exactly(device):
+    boxes, idxs = torch.tensor([[-5.0, -5, 1e7, 1e7]] * 3), torch.tensor([2**40, 2**40 + 1, 2**40])
+    assert dml.batched_nms(boxes.to(device), torch.ones(3).to(device), idxs.to(device), 0.5).tolist() == [0, 1]
+
+
+def test_one_wait_for_any_number_of_classes(directml, counters):
+    args = [each.to(directml) for each in (torch.rand(5000, 4), torch.rand(5000), torch.arange(5000) % 90)]
+    assert counters(lambda: dml.batched_nms(*args, 0.5))["waits"] == 1
+    assert counters(lambda: dml.nms(*args[:2], 0.5))["waits"] == 1
+
+
+def test_classes_that_do_not_fit_are_named():
+    with pytest.raises(ValueError, match=r"idxs must be \[N\] for 2 boxes, not \[3\]"):
+        dml.batched_nms(torch.ones(2, 4), torch.ones(2), torch.ones(3), 0.5)
+
+
 def test_scores_keep_their_own_dtype_and_may_stay_on_the_cpu(device):
     scores = torch.tensor([1, 1 + 1e-12], dtype=torch.float64, requires_grad=True)
     assert dml.nms(torch.tensor([[0.0, 0, 1, 1]] * 2).half().to(device), scores, 0).tolist() == [1]

@@ -392,3 +392,15 @@ def test_an_output_larger_than_the_cache(dtype, layout):
     found = dml.interpolate(x, (499, 521), mode="bilinear")
     assert found.nbytes > 32 << 20
     assert_equal(found, torch.cat([dml.interpolate(image, (499, 521), mode="bilinear") for image in x.split(1)]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int16, torch.int32, torch.int64])
+@pytest.mark.parametrize("layout", ["contiguous", "channels_last"])
+@pytest.mark.filterwarnings("ignore:.*a copy of strided int64")
+def test_nearest_takes_label_maps_and_masks(device, dtype, layout):
+    labels = torch.randint(-(2**62), 2**62, (2, 3, 5, 7))
+    x, host = laid_out(labels > 0 if dtype is torch.bool else labels.to(dtype), layout, device)
+    cells = F.interpolate(torch.arange(35.0).view(1, 1, 5, 7), (11, 4), mode="nearest-exact").long()[0, 0]
+    assert_equal(dml.resample(x, None, "nearest", [11, 4]), host.flatten(2)[..., cells])
+    with pytest.raises(TypeError, match="input"):
+        dml.resample(x, [2, 2], "linear")

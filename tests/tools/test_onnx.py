@@ -2,7 +2,7 @@ import onnx
 import onnxruntime
 import pytest
 import torch
-from support import Detector, detector_inputs
+from support import Detector, Glue, detector_inputs, glue_inputs
 
 import torch_dml_ops as dml
 
@@ -57,6 +57,24 @@ def test_detector(export, image_axes):
     for boxes in (1, 5, 40):
         args = detector_inputs(boxes, 17 if image_axes else 12)
         torch.testing.assert_close(run(*args)[0], model(*args), rtol=1e-5, atol=1e-5)
+
+
+def test_the_functions_that_are_built_from_the_operators(export):
+    _, run = export(Glue(), glue_inputs(), [[], [0]])
+    for boxes in 2, 9:
+        args = glue_inputs(boxes)
+        torch.testing.assert_close(run(*args), list(Glue()(*args)), rtol=1e-4, atol=1e-4)
+
+
+def test_batched_nms(export):
+    class Model(torch.nn.Module):
+        def forward(self, rois, scores):
+            return dml.batched_nms(rois[:, 1:], scores, rois[:, 0].long() * 70, 0.2)
+
+    _, run = export(Model(), (detector_inputs()[1], torch.rand(5)), [[0], [0]])
+    for boxes in 1, 60:
+        args = detector_inputs(boxes)[1], torch.rand(boxes)
+        assert run(*args)[0].tolist() == Model()(*args).tolist()
 
 
 def test_linear_to_one_sample(export):

@@ -237,7 +237,7 @@ def test_the_report(our_device):
 def test_the_report_fails_on_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(_cpu, "nms", lambda *args: _portable.nms(*args) + 1)
     assert command.main() == 1
-    assert re.findall(r"WRONG (\S+)", capsys.readouterr().out)[-1:] == ["nms"]
+    assert re.findall(r"WRONG (\S+)", capsys.readouterr().out)[-2:] == ["nms", "batched_nms"]
 
 
 def test_one_thread_and_a_warning_without_openmp(monkeypatch, request):

@@ -4,6 +4,9 @@ from .._portable import roi_pool_gather  # double backward and forward mode are 
 from .deform_conv2d import deform_conv2d, deform_conv2d_backward
 from .deformable_attention import deformable_attention, deformable_attention_backward
 from .nms import nms
+from .paste_masks import paste_masks
+from .pool_pyramid import pool_pyramid
+from .preprocess import preprocess
 from .resample import resample
 from .roi_align import roi_align, roi_align_backward
 from .roi_pool import roi_pool, roi_pool_backward
@@ -15,6 +18,9 @@ __all__ = [
     "deformable_attention",
     "deformable_attention_backward",
     "nms",
+    "paste_masks",
+    "pool_pyramid",
+    "preprocess",
     "resample",
     "roi_align",
     "roi_align_backward",

@@ -11,12 +11,17 @@ _nms = kernel(
     **dict.fromkeys(("count", "box_stride", "edge_stride", "score_dtype"), c_int64),
     scores=c_void_p,
     score_stride=c_int64,
+    classes=c_void_p,
     threshold=c_double,
     kept=c_void_p,
 )
 
 
-def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
+def nms(boxes: Tensor, scores: Tensor, threshold: float, classes: Tensor | None = None) -> Tensor:
+    if classes is not None:  # equal floats have equal bits, once -0 is 0
+        classes = (
+            (classes.double() + 0).view(torch.int64) if classes.is_floating_point() else classes.long()
+        ).contiguous()
     count, (box_stride, edge_stride) = boxes.shape[0], boxes.stride()
     kept = boxes.new_empty(count, dtype=torch.int64)
     kept_count = _nms(
@@ -28,6 +33,7 @@ def nms(boxes: Tensor, scores: Tensor, threshold: float) -> Tensor:
         score_dtype=DTYPES[scores.dtype],
         scores=scores.data_ptr(),
         score_stride=scores.stride(0),
+        classes=None if classes is None else classes.data_ptr(),
         threshold=threshold,
         kept=kept.data_ptr(),
     )

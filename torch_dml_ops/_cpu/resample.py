@@ -13,14 +13,14 @@ from .._planning.filters import tables_of
 from .._planning.sampling import Axis, Rule, output_shape
 from .._planning.tables import Table
 from .._portable.resample import resample as axis_by_axis
-from .core import kernel
+from .core import DTYPES, kernel
 
-_AXES = 5
+AXES = 5
 _CPU = torch.device("cpu")
-_Table = structure(
+TableFields = structure(
     "Table", inputs=c_int64, outputs=c_int64, most_taps=c_int64, first=c_void_p, starts=c_void_p, weights=c_void_p
 )
-_resample = kernel("resample", input=c_void_p, output=c_void_p, axes=_Table * _AXES)
+_resample = kernel("resample", input=c_void_p, output=c_void_p, axes=TableFields * AXES)
 
 
 class _Plan(NamedTuple):
@@ -36,11 +36,11 @@ class _Plan(NamedTuple):
         return sum(table.nbytes for table in self.tables.values())
 
 
-def _described(size: int, table: Table | None = None) -> Any:
+def described(size: int, table: Table | None = None) -> Any:
     if table is None:
-        return _Table(inputs=size, outputs=size, most_taps=1)
+        return TableFields(inputs=size, outputs=size, most_taps=1)
     arrays = {name: getattr(table, name).ctypes.data for name in ("first", "starts", "weights")}
-    return _Table(inputs=size, outputs=table.outputs, most_taps=table.most_taps, **arrays)
+    return TableFields(inputs=size, outputs=table.outputs, most_taps=table.most_taps, **arrays)
 
 
 @cache_by_bytes
@@ -57,15 +57,17 @@ def _plan(
     order = [-len(shape), *range(2 - len(shape), 0), 1 - len(shape)]
     if layout is torch.contiguous_format:
         order = list(range(-len(axes), 0))
-    leading = [_described(1)] * _AXES + [_described(math.prod(shape[: -len(order)]))]
-    in_memory = (leading + [_described(shape[dim], tables.get(dim)) for dim in order])[-_AXES:]
+    leading = [described(1)] * AXES + [described(math.prod(shape[: -len(order)]))]
+    in_memory = (leading + [described(shape[dim], tables.get(dim)) for dim in order])[-AXES:]
     # One pass multiplies the axes' taps, which is ruinous where one shrinks far and another grows far.
     taps = math.prod(len(tables[dim].weights) if dim in tables else size for dim, size in enumerate(shape, -len(shape)))
     by_axis = taps > 2048 * (like.numel() + math.prod(new_shape))
-    return _Plan(new_shape, layout, returned_layout, (_Table * _AXES)(*in_memory), tables, by_axis)
+    return _Plan(new_shape, layout, returned_layout, (TableFields * AXES)(*in_memory), tables, by_axis)
 
 
 def resample(input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
+    if input.dtype not in DTYPES:  # nearest, which only picks
+        return axis_by_axis(input, axes, rule, adjoint)
     plan = _plan(input.shape, input.stride(), input.dtype, axes, rule, adjoint)
     if plan.by_axis:
         return axis_by_axis(input, axes, rule, adjoint)

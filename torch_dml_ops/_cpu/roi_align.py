@@ -8,13 +8,13 @@ from .core import kernel
 from .roi_structs import Features, Geometry, features, geometry
 
 Sampling = structure("Sampling", ratio=c_int64, aligned=c_int64)
-_forward = kernel("roi_align", geometry=Geometry, sampling=Sampling, input=Features, output=c_void_p)
+align_into = kernel("roi_align", geometry=Geometry, sampling=Sampling, input=Features, output=c_void_p)
 _backward = kernel("roi_align_backward", geometry=Geometry, sampling=Sampling, grad=c_void_p, output=c_void_p)
 
 
 def roi_align(input: Tensor, rois: Tensor, scale: float, height: int, width: int, ratio: int, aligned: bool) -> Tensor:
     output = input.new_empty(rois.shape[0], input.shape[1], height, width)
-    if bad := _forward(
+    if bad := align_into(
         input.dtype,
         geometry=geometry(input, rois, scale, output),
         sampling=Sampling(ratio=ratio, aligned=aligned),

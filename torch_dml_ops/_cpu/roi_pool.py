@@ -7,7 +7,7 @@ from .._planning.boxes import bad_box
 from .core import kernel
 from .roi_structs import Features, Geometry, features, geometry
 
-_forward = kernel("roi_pool", geometry=Geometry, input=Features, output=c_void_p, indices=c_void_p)
+pool_into = kernel("roi_pool", geometry=Geometry, input=Features, output=c_void_p, indices=c_void_p)
 _backward = kernel("roi_pool_backward", geometry=Geometry, grad=c_void_p, indices=c_void_p, output=c_void_p)
 
 
@@ -16,7 +16,7 @@ def roi_pool(
 ) -> tuple[Tensor, Tensor | None]:
     output = input.new_empty(rois.shape[0], input.shape[1], height, width)
     indices = torch.empty_like(output, dtype=torch.int32) if with_indices else None
-    if bad := _forward(
+    if bad := pool_into(
         input.dtype,
         geometry=geometry(input, rois, scale, output),
         input=features(input),

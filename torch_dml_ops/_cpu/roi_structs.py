@@ -12,6 +12,8 @@ Geometry = structure(
     rois=c_void_p,
     spatial_scale=c_double,
     **dict.fromkeys(("boxes", "images", "channels", "height", "width", "pooled_height", "pooled_width"), c_int64),
+    rows=c_void_p,
+    new_rows=c_int64,
 )
 Features = structure(
     "Features",
@@ -20,18 +22,22 @@ Features = structure(
 )
 
 
-def geometry(input: Tensor, rois: Tensor, scale: float, pooled: Tensor) -> Any:
+def geometry(
+    input: Tensor, rois: Tensor, scale: float, pooled: Tensor, rows: Tensor | None = None, is_new: bool = True
+) -> Any:
     (images, channels, height, width), (boxes, _, pooled_height, pooled_width) = input.shape, pooled.shape
     return Geometry(
         rois=rois.data_ptr(),
         spatial_scale=scale,
-        boxes=boxes,
+        boxes=rois.shape[0],
         images=images,
         channels=channels,
         height=height,
         width=width,
         pooled_height=pooled_height,
         pooled_width=pooled_width,
+        rows=None if rows is None else rows.data_ptr(),
+        new_rows=boxes * is_new,
     )
 
 

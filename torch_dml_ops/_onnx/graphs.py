@@ -46,6 +46,15 @@ class ExportGraph:
         kept = torch.onnx.ops.symbolic("NonMaxSuppression", inputs, dtype=torch.int64, shape=(unknown, 3))[:, 2]
         return kept[kept >= 0]
 
+    def by_class(self, scores: Tensor, classes: Tensor) -> Tensor:
+        """[1, classes, N], with -inf for the scores of other classes."""
+        with torch._guards.detect_fake_mode(scores).shape_env.ignore_fresh_unbacked_symbols():  # type: ignore[union-attr]
+            present = self.node("Unique", [classes], [classes.nonzero().shape[0]])
+        return torch.where(present[None, :, None] == classes, scores, -torch.inf)
+
+    def best_first(self, indices: Tensor, scores: Tensor) -> Tensor:
+        return indices[scores[indices].topk(indices.shape[0]).indices]
+
     def sizes(self, input: Tensor, size: Shape) -> Tensor:
         """The input's shape, with its last axes replaced."""
         sides = *input.shape[: -len(size)], *size
@@ -104,6 +113,15 @@ class ScriptGraph:
     def kept_boxes(self, inputs: list[Any]) -> Any:
         triples = self.context.op("NonMaxSuppression", *inputs)
         return self.context.op("Gather", triples, self.constant(2, torch.int64), axis_i=1)
+
+    def by_class(self, scores: Any, classes: Any) -> Any:
+        op, column = self.context.op, self.constant([1, -1, 1], torch.int64)
+        is_own = op("Equal", op("Reshape", op("Unique", classes), column), classes)
+        return op("Where", is_own, scores, self.constant(-torch.inf, torch.float32))
+
+    def best_first(self, indices: Any, scores: Any) -> Any:
+        op = self.context.op
+        return op("Gather", indices, op("TopK", op("Gather", scores, indices), op("Shape", indices), outputs=2)[1])
 
     def _absent(self) -> Any:
         if self.context.opset < 13:  # Resize could not leave an input out

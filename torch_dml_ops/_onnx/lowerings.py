@@ -67,20 +67,30 @@ def _nan_first(graph: Graph, scores: Any) -> Any:
     return graph.without_nan(graph.node("Min", [scores, largest], graph.shape(scores)), infinity)
 
 
-def _nms(graph: Graph, boxes: Any, scores: Any, threshold: float) -> Any:
+def _suppressed(graph: Graph, boxes: Any, scores: Any, threshold: float, *least_score: Any) -> Any:
+    """`scores` are [1, classes, N], and the result has the indices that each class keeps in turn."""
     if not 0 <= threshold <= 1:
         raise ValueError(f"dml::nms: ONNX needs an iou_threshold from 0 to 1, not {threshold}")
     # The CPU compares a float32 IoU with the threshold in float64, which is to round the threshold down.
     if graph.dtype(boxes) is not torch.float64 and float(nearest := np.float32(threshold)) > threshold:
         threshold = float(np.nextafter(nearest, np.float32(0)))
-    count = graph.shape(boxes)[0]
     boxes = _inverted_as_empty(graph, graph.cast(boxes, torch.float32))  # ONNX would swap their corners
-    scores = _nan_first(graph, scores)
-    inputs = [
-        graph.node("Reshape", [value, graph.constant(target, torch.int64)], shape)
-        for value, target, shape in ((boxes, [1, -1, 4], (1, count, 4)), (scores, [1, 1, -1], (1, 1, count)))
-    ]
-    return graph.kept_boxes([*inputs, graph.constant([2**24], torch.int64), graph.constant([threshold], torch.float32)])
+    boxes = graph.node("Reshape", [boxes, graph.constant([1, -1, 4], torch.int64)], (1, graph.shape(boxes)[0], 4))
+    limits = graph.constant([2**24], torch.int64), graph.constant([threshold], torch.float32), *least_score
+    return graph.kept_boxes([boxes, scores, *limits])
+
+
+def _nms(graph: Graph, boxes: Any, scores: Any, threshold: float) -> Any:
+    inputs = [_nan_first(graph, scores), graph.constant([1, 1, -1], torch.int64)]
+    return _suppressed(graph, boxes, graph.node("Reshape", inputs, (1, 1, graph.shape(scores)[0])), threshold)
+
+
+def _batched_nms(graph: Graph, boxes: Any, scores: Any, idxs: Any, threshold: float) -> Any:
+    """Each class has a row of scores, in which the boxes of other classes have none."""
+    least = graph.constant([-torch.inf], torch.float32)
+    lowest = graph.constant(torch.finfo(torch.float32).min, torch.float32)
+    scores = graph.node("Max", [_nan_first(graph, scores), lowest], graph.shape(boxes)[:1])
+    return graph.best_first(_suppressed(graph, boxes, graph.by_class(scores, idxs), threshold, least), scores)
 
 
 def _per_channel(first: str, second: str, graph: Graph, input: Any, *operands: Any) -> Any:
@@ -97,6 +107,7 @@ BY_OPERATOR: dict[str, Callable[..., Any]] = {
     "roi_pool": _roi_pool,
     "roi_align": _roi_align,
     "nms": _nms,
+    "batched_nms": _batched_nms,
     "_normalize": partial(_per_channel, "Sub", "Div"),
     "resample": resample,
     "value_scale_2d": partial(_per_channel, "Mul", "Add"),

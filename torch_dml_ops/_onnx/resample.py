@@ -70,7 +70,8 @@ def resample(
     # TorchScript's exporter has None for an unknown size, which cannot be scaled.
     axes = axes_of(shape, scales, size or ([None] * len(scales or ()) if None in shape[-len(scales or ()) :] else None))
     fixed = [isinstance(axis.cells, int) and isinstance(axis.samples, int) for axis in axes]
-    dims = range(0) if dtype is torch.float64 else _resized_dims(graph, len(shape), rule)
+    has_resize = dtype is not torch.float64 and (dtype.is_floating_point or dtype is torch.uint8)
+    dims = range(0) if not has_resize else _resized_dims(graph, len(shape), rule)
     usable = [
         axis.scale == 1 or (dim in dims and (not is_fixed or _resize_agrees(axis, rule)))
         for dim, (axis, is_fixed) in enumerate(zip(axes, fixed, strict=True), len(shape) - len(axes))
@@ -87,8 +88,9 @@ def resample(
         for dim, table in tables_of(axes, rule, False, dtype).items():
             for step in table.in_steps(_MOST_TAPS):
                 values = _from_table(graph, values, dim, step, weighted)
-    elif dtype is torch.float64:
-        raise ValueError("dml::resample: ONNX Runtime has no Resize in float64; export with fixed sizes, or in float32")
+    elif not has_resize:
+        kind = str(dtype).removeprefix("torch.")
+        raise ValueError(f"dml::resample: ONNX Runtime has no Resize in {kind}; export with fixed sizes, or in float32")
     else:
         remedy = "fixed sizes, or at opset 18 or later" if "antialias" in _ATTRIBUTES.get(mode, ()) else "fixed sizes"
         raise ValueError(f"dml::resample: ONNX's Resize cannot express this call; export it with {remedy}")

@@ -13,7 +13,7 @@ from . import transforms
 LIBRARY = torch.library.Library("dml", "DEF")
 FLOATS = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 FLOATS_AND_UINT8 = (*FLOATS, torch.uint8)
-_REALS = (*FLOATS_AND_UINT8, torch.int64, torch.int32, torch.int16, torch.int8)
+REALS = (*FLOATS_AND_UINT8, torch.int64, torch.int32, torch.int16, torch.int8)
 
 # The torch.export-based ONNX exporter has no registry for other packages, but traces the Autograd kernel.
 ONNX_LOWERINGS: dict[str, Callable[..., Any]] = {}
@@ -31,7 +31,7 @@ def check_tensor(op: str, name: str, tensor: Tensor, dtypes: Sequence[torch.dtyp
 
 def check_companion(op: str, name: str, tensor: Tensor, input: Tensor) -> None:
     """Boxes, scales and biases may have any real dtype, and may stay on the CPU."""
-    check_tensor(op, name, tensor, _REALS)
+    check_tensor(op, name, tensor, REALS)
     if not tensor.is_cpu and tensor.device != input.device:
         raise ValueError(f"dml::{op}: {name} is on {tensor.device}, but must be on the CPU or on {input.device}")
 

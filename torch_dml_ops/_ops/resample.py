@@ -12,9 +12,9 @@ from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from .._backend import backend
 from .._planning.sampling import COORDINATES, MODES, Axis, Rule, output_shape
-from .operator import FLOATS, FLOATS_AND_UINT8, LIBRARY, Linear, check_tensor
+from .operator import FLOATS, FLOATS_AND_UINT8, LIBRARY, REALS, Linear, check_tensor
 
-_LONGEST_AXIS = 2**24  # past it, float32 cannot name every cell
+LONGEST_AXIS = 2**24  # past it, float32 cannot name every cell
 _RULES = {(mode, coordinates): Rule(mode, coordinates) for mode in MODES for coordinates in COORDINATES}
 
 
@@ -43,7 +43,7 @@ def axes_of(shape: Sequence[Any], scales: Sequence[float] | None, size: Sequence
         if isinstance(cells, int) and isinstance(samples, int):
             if min(cells, samples) < 1 and (cells or samples):
                 raise ValueError(f"dml::resample: axis {dim} cannot be empty, but would go from {cells} to {samples}")
-            if max(cells, samples) > _LONGEST_AXIS:
+            if max(cells, samples) > LONGEST_AXIS:
                 raise ValueError(f"dml::resample: axis {dim} would go from {cells} to {samples}; the limit is 2^24")
         axes.append(Axis(cells, samples, scale))
     return tuple(axes)
@@ -79,7 +79,7 @@ class _Resample(Linear):
         size: list[int] | None = None,
         coordinates: str = "half_pixel",
     ) -> tuple[tuple[Axis, ...], Rule]:
-        check_tensor("resample", "input", input, FLOATS_AND_UINT8)
+        check_tensor("resample", "input", input, (*REALS, torch.bool) if mode == "nearest" else FLOATS_AND_UINT8)
         return _axes(input, scales, size), rule_of(mode, coordinates)
 
     @staticmethod
@@ -184,7 +184,7 @@ def resample(
     """Resample the last axes of `input`, up to four, by `scales` or to `size`.
 
     Args:
-        input: Floating-point or uint8 values.
+        input: Floating-point or uint8 values. "nearest" also takes other integers, and bools.
         scales: A factor for each of the last axes.
         mode: "nearest", "linear", "cubic", "area", "linear-antialias", "cubic-antialias" or "lanczos-antialias".
         size: A length for each of them. With `scales` too, those place the samples, and this crops them or repeats

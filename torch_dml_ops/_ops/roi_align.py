@@ -14,10 +14,14 @@ from .operator import Linear
 _MOST_SAMPLES = 1024  # a bin's side
 
 
+def check_ratio(op: str, ratio: int) -> None:
+    if ratio > _MOST_SAMPLES:
+        raise ValueError(f"dml::{op}: sampling_ratio may be at most {_MOST_SAMPLES}, not {ratio}")
+
+
 def _check(name: str, tensor: Tensor, rois: Tensor, ratio: int) -> None:
     check_tensors("roi_align", name, tensor, rois)
-    if ratio > _MOST_SAMPLES:
-        raise ValueError(f"dml::roi_align: sampling_ratio may be at most {_MOST_SAMPLES}, not {ratio}")
+    check_ratio("roi_align", ratio)
 
 
 class _RoiAlign(Linear):

@@ -178,7 +178,7 @@ def _stacked(values: Any) -> Tensor:
     return torch.stack([torch.as_tensor(value).clone().reshape(()) for value in values])
 
 
-def _tensor(values: Tensor | float | int | list[float]) -> Tensor:
+def as_tensor(values: Tensor | float | int | list[float]) -> Tensor:
     if isinstance(values, Tensor):
         return values
     numbers = _numbers(values)
@@ -215,7 +215,7 @@ def value_scale_2d(
     scales, biases = _numbers(scale), _numbers(bias)
     if scales is not None and biases is not None and len(scales) == 1:
         return torch.ops.dml.value_scale_2d(input, scales[0], biases)
-    return torch.ops.dml.value_scale_2d_tensor(input, _tensor(scale), _tensor(bias))
+    return torch.ops.dml.value_scale_2d_tensor(input, as_tensor(scale), as_tensor(bias))
 
 
 def normalize(
@@ -241,7 +241,7 @@ def normalize(
     """
     if has_torch_function_variadic(input, mean, std):
         return _of_the_same_kind(handle_torch_function(normalize, (input, mean, std), input, mean, std), input)
-    return torch.ops.dml._normalize(input, _tensor(mean), _tensor(std))
+    return torch.ops.dml._normalize(input, as_tensor(mean), as_tensor(std))
 
 
 def _of_the_same_kind(output: Tensor, input: Tensor) -> Tensor:
@@ -272,7 +272,7 @@ class ValueScale2d(torch.nn.Module):
         super().__init__()
         for name, values in (("scale", scale), ("bias", bias)):
             device = (values if isinstance(values, Tensor) else torch.empty(0)).device  # as torch.device(...) sets it
-            tensor = _tensor(values).detach().flatten().to(device, torch.get_default_dtype(), copy=True)
+            tensor = as_tensor(values).detach().flatten().to(device, torch.get_default_dtype(), copy=True)
             if learnable:
                 self.register_parameter(name, torch.nn.Parameter(tensor))
             else:

@@ -1,5 +1,6 @@
 """Which boxes are bad. The native kernels and the shaders apply the same rule."""
 
+import torch
 from torch import Tensor
 
 
@@ -25,3 +26,10 @@ def check_boxes(op: str, rois: Tensor, images: int, scale: float) -> None:
     good = good_boxes(rois, images, scale).tolist()
     if not all(good):
         raise bad_box(op, rois, good.index(False), images, scale)
+
+
+def pixels_under(boxes: Tensor, cells: int, padding: int) -> Tensor:
+    """The first and last pixels that a padded mask of so many cells across covers, with torchvision's roundings."""
+    low, high = boxes[:, :2], boxes[:, 2:]
+    centre, half = (high + low) * 0.5, (high - low) * 0.5 * ((cells + 2 * padding) / cells)
+    return torch.cat([centre - half, centre + half], 1).long()

@@ -10,18 +10,23 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def cache_by_bytes(function: Function, most_entries: int = 256) -> Function:
-    """Remembers results that have `nbytes`, and starts afresh when it is full."""
+    """Remembers results that have `nbytes`, and starts afresh when it is full, or on `cache_clear()`."""
     kept: dict[tuple[Any, ...], Any] = {}
     room = _MOST_BYTES
+
+    def clear() -> None:
+        nonlocal room
+        kept.clear()
+        room = _MOST_BYTES
 
     @wraps(function)
     def cached(*key: Any) -> Any:
         nonlocal room
         if (result := kept.get(key)) is None and (size := (result := function(*key)).nbytes) <= _MOST_BYTES:
             if size > room or len(kept) >= most_entries:
-                kept.clear()
-                room = _MOST_BYTES
+                clear()
             kept[key], room = result, room - size
         return result
 
+    cached.cache_clear = clear  # type: ignore[attr-defined]
     return cast(Function, cached)

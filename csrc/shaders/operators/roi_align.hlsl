@@ -43,5 +43,5 @@ THREADS void main(uint3 id : SV_DispatchThreadID, uint lane : SV_GroupIndex) {
     }
   }
   uint first = ((first_box + box) * channels + channel) * bins + bin;
-  store_column(sums, thread_number(id) < threads ? channels - channel : 0, first, bin, bins, lane);
+  store_column(sums, thread_number(id) < threads && !(skips_bad && image == NONE) ? channels - channel : 0, first, bin, bins, lane);
 }

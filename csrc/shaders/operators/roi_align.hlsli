@@ -6,6 +6,7 @@ cbuffer Call : register(b0) {
   uint boxes, pooled_height, pooled_width, threads;
   float spatial_scale;
   uint ratio, aligned, zero;
+  uint skips_bad;              // whether a bad box keeps the output that it has, and does not get NaN
   uint first_box, plan_words;  // the plans are those of `boxes` from this one on, and each has so many words
 };
 

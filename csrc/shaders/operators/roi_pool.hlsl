@@ -22,6 +22,7 @@ void pool(uint box, uint channel, uint bin, uint count, uint lane) {
   uint at = box * PLAN_WORDS, image = plan[at], row = bin, column = take(row, pooled_width);
   uint2 x = cells_of(column, at + 1, width), y = cells_of(row, at + 3, height);
   uint across = x.y - min(x.x, x.y), cells = image == NONE ? 0 : across * (y.y - min(y.x, y.y));
+  count = skips_bad && image == NONE ? 0 : count;
   uint planes[COPIES], picked[COPIES];
   float best[COPIES];
   EACH(c, COPIES) {

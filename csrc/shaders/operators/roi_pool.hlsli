@@ -6,6 +6,7 @@ cbuffer Call : register(b0) {
   float spatial_scale;
   uint described_boxes;  // ROI_POOLING pools the first so many
   uint slots;            // how many boxes are worked on at once
+  uint skips_bad;        // whether a bad box keeps the output that it has, and does not get NaN
   uint first_box, run;   // of the backward
 };
 

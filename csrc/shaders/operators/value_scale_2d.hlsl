@@ -19,8 +19,6 @@ cbuffer Call : register(b0) {
   uint stride;                                // of CYCLES, in words
 };
 
-float pick(float4 values, uint i) { return i < 2 ? (i == 0 ? values.x : values.y) : (i == 2 ? values.z : values.w); }
-
 void look_up(uint channel, out float scale, out float bias) {
   scale = pick(few_scales, channel * scale_step), bias = pick(few_biases, channel * bias_step);
   [branch] if (!scales_are_few) scale = scales[channel * scale_step];

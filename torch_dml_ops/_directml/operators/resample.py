@@ -18,7 +18,7 @@ from ..runtime import descriptors, memory
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed
 from ..runtime.probes import HALF_AND_SINGLE, Pair, noise, probes
-from ..runtime.route import or_through, output_like
+from ..runtime.route import dense, or_through, output_like, packed_strides
 from .resample_passes import MOST_TAPS, passes
 
 _INPUT, _OUTPUT = range(2)  # the tensors of a plan
@@ -128,9 +128,21 @@ def _layout(
     return output.shape, output.stride(), order, is_readable
 
 
+def _picked(adapter: Adapter, input: Tensor, axes: tuple[Axis, ...], rule: Rule) -> Tensor:
+    """Nearest samples of integers, as those of their bytes."""
+    output = output_like(input, output_shape(input.shape, axes, False), input.dtype)
+    shape, bytewise = (*input.shape, input.itemsize), (*axes, Axis(input.itemsize, input.itemsize))
+    if output.numel():
+        layout = shape, tuple(packed_strides(shape)), range(-len(shape), 0)
+        adapter.plan(passes, torch.uint8, *layout, bytewise, rule, False)(dense(input), output)
+    return output.contiguous(memory_format=suggest_memory_format(input)) if memory.has_true_views else output
+
+
 @or_through(_cpu.resample)
 def resample(adapter: Adapter, input: Tensor, axes: tuple[Axis, ...], rule: Rule, adjoint: bool) -> Tensor:
     shape, dtype = input.shape, input.dtype
+    if not (dtype.is_floating_point or dtype is torch.uint8):
+        return _picked(adapter, input, axes, rule)
     new_shape, strides, order, is_readable = _layout(shape, input.stride(), axes, adjoint, memory.has_true_views)
     output = output_like(input, new_shape, dtype, strides)
     if not output.numel():

@@ -19,7 +19,7 @@ from ..runtime.probes import Pair, noise, probes
 from ..runtime.route import check_size, packed_strides
 
 MOST_TAPS = 1024  # for one output, which bounds a GPU thread's work
-_COPIES = 8  # as in resample.hlsli
+COPIES = 8  # as in resample.hlsli
 _TRIP = 4  # what it costs to store a value and read it again, in reads from the cache
 
 _Dim = tuple[int, int]  # a size and a stride
@@ -39,18 +39,18 @@ class _Filters(list[Filter]):
         return sum(each.words.nbytes for each in self)
 
 
-_Pass = dict[int, Filter]  # by dimension, from the end
+Pass = dict[int, Filter]  # by dimension, from the end
 
 
 def _uploaded(table: Table, device: torch.device) -> Filter:
     """In the form that resample.hlsli describes."""
-    first, counts = (np.pad(x, (0, -table.outputs % _COPIES)).reshape(-1, _COPIES) for x in (table.first, table.counts))
-    bounds = running_total(counts.max(1) * _COPIES) + len(first) * (2 + _COPIES)
+    first, counts = (np.pad(x, (0, -table.outputs % COPIES)).reshape(-1, COPIES) for x in (table.first, table.counts))
+    bounds = running_total(counts.max(1) * COPIES) + len(first) * (2 + COPIES)
     words = np.full(bounds[-1], -1, np.int32)
     words[: bounds[0]] = np.column_stack([bounds[:-1], bounds[1:], first.clip(max=table.inputs - 1)]).ravel()
     for block, own, taps, cells in weights_in_blocks(table.first, table.starts):
         outputs = np.arange(own.start, own.stop).repeat(taps)
-        places = bounds[outputs // _COPIES] + (cells - table.first[outputs]) * _COPIES + outputs % _COPIES
+        places = bounds[outputs // COPIES] + (cells - table.first[outputs]) * COPIES + outputs % COPIES
         words[places] = table.weights[block].view(np.int32)
     return Filter(torch.from_numpy(words).to(device), table.outputs, len(table.weights) / table.outputs)
 
@@ -62,7 +62,7 @@ def filters_of(axis: Axis, rule: Rule, adjoint: bool, device: torch.device) -> _
     return _Filters(_uploaded(each, device) for each in table.in_steps(MOST_TAPS))
 
 
-def _work(sizes: dict[int, int], passes: Sequence[_Pass]) -> float:
+def _work(sizes: dict[int, int], passes: Sequence[Pass]) -> float:
     """In reads. Along any axis but the last, each tap also reads its weight."""
     total = 0.0
     for each in passes:
@@ -73,10 +73,10 @@ def _work(sizes: dict[int, int], passes: Sequence[_Pass]) -> float:
     return total
 
 
-def _cheapest(sizes: dict[int, int], filters: dict[int, _Filters]) -> list[_Pass]:
+def cheapest(sizes: dict[int, int], filters: dict[int, _Filters]) -> list[Pass]:
     """The axes that shrink most come first, which keeps the values between fewest."""
 
-    def in_turn(dims: Sequence[int]) -> list[_Pass]:
+    def in_turn(dims: Sequence[int]) -> list[Pass]:
         return [{dim: each} for dim in dims for each in filters[dim]]
 
     order = sorted(filters, key=lambda dim: filters[dim][-1].outputs / sizes[dim])
@@ -97,13 +97,13 @@ def _merged(dims: Sequence[_Dim], count: int) -> list[_Dim]:
     return merged + [(1, 0)] * (count - len(merged))
 
 
-def rows_per_thread(output: torch.dtype) -> int:
+def _rows_per_thread(output: torch.dtype) -> int:
     """As in resample.hlsl."""
-    return _COPIES if output is torch.float32 else 2 * _COPIES
+    return COPIES if output is torch.float32 else 2 * COPIES
 
 
 def _step(
-    adapter: Adapter, dims: dict[int, _Dim], filters: _Pass, ends: tuple[Operand, Operand], *dtypes: torch.dtype
+    adapter: Adapter, dims: dict[int, _Dim], filters: Pass, ends: tuple[Operand, Operand], *dtypes: torch.dtype
 ) -> Packed:
     """`dims` are the input's, in the order in which the output lies in memory."""
     resized = [(filters[dim].outputs if dim in filters else size, stride) for dim, (size, stride) in dims.items()]
@@ -117,7 +117,7 @@ def _step(
     (images, image_stride), (channels, channel_stride) = planes
     return adapter.shader(
         "resample",
-        images * channels * -(-y[0] // rows_per_thread(dtypes[1])) * x[0] * depth[0],
+        images * channels * -(-y[0] // _rows_per_thread(dtypes[1])) * x[0] * depth[0],
         INPUT=dtypes[0],
         OUTPUT=dtypes[1],
         AXES="both" if len(filters) == 2 else "down" if down else "across",
@@ -152,18 +152,25 @@ def passes(
     if not changed:
         changed, rule = {-1: Axis(shape[-1], shape[-1])}, Rule("nearest", "asymmetric")
     filters = {dim: filters_of(axis, rule, adjoint, adapter.device) for dim, axis in changed.items()}
-    sizes, steps = {dim: shape[dim] for dim in order}, []
-    chosen, dims = _cheapest(sizes, filters), {dim: (shape[dim], strides[dim]) for dim in order}
+    dims = {dim: (shape[dim], strides[dim]) for dim in order}
+    return steps_of(adapter, cheapest({dim: shape[dim] for dim in order}, filters), dims, dtype, 1)[0]
+
+
+def steps_of(
+    adapter: Adapter, chosen: Sequence[Pass], dims: dict[int, _Dim], dtype: torch.dtype, last: Operand = None
+) -> tuple[list[Packed], Operand, dict[int, _Dim]]:
+    """From a plan's first tensor to `last`, or else to scratch memory. It also gives that, and how it lies."""
     source: Operand = 0
+    steps = []
     for each in chosen:
-        sizes |= {dim: filter.outputs for dim, filter in each.items()}
+        sizes = {dim: each[dim].outputs if dim in each else size for dim, (size, _) in dims.items()}
         check_size(4 * (count := math.prod(sizes.values())))
-        target = 1 if each is chosen[-1] else Scratch(count)
+        target = last if last and each is chosen[-1] else Scratch(count)
         dtypes = (torch.float32 if isinstance(end, Scratch) else dtype for end in (source, target))
         steps.append(_step(adapter, dims, each, (source, target), *dtypes))
         packed = packed_strides([*sizes.values()])
-        source, dims = target, {dim: (sizes[dim], packed[i]) for i, dim in enumerate(order)}
-    return steps
+        source, dims = target, {dim: (sizes[dim], packed[i]) for i, dim in enumerate(dims)}
+    return steps, source, dims
 
 
 @probes("resample")

@@ -33,7 +33,7 @@ def _plan_words(shape: Sequence[int], pooled: Sequence[int], ratio: int, dense: 
     return words
 
 
-def _steps(
+def align_steps(
     adapter: Adapter,
     backward: bool,
     shape: Sequence[int],
@@ -42,6 +42,7 @@ def _steps(
     scale: float,
     ratio: int,
     aligned: bool,
+    skips_bad: bool = False,
 ) -> list[Packed]:
     images, channels, height, width = shape
     if not ratio and height * width > MOST_READS:
@@ -56,7 +57,7 @@ def _steps(
     fields = geometry(shape, pooled) | {"spatial_scale": scale, "ratio": ratio, "aligned": aligned, "zero": 0}
     for first in range(0, pooled[0], span):
         boxes = min(span, pooled[0] - first)
-        fields |= {"first_box": first, "boxes": boxes, "plan_words": words, "plan": plan}
+        fields |= {"first_box": first, "boxes": boxes, "plan_words": words, "plan": plan, "skips_bad": skips_bad}
         steps.append(adapter.shader("roi_align_plan", boxes * LANES, DENSE=dense, input=_ROIS, output=plan, **fields))
         tensors = {"input": _INPUT, "output": _OUTPUT, "COPIES": copies}
         if backward:
@@ -76,7 +77,7 @@ def roi_align(
     pooled = rois.shape[0], shape[1], height, width
     output = output_like(input, pooled, input.dtype)
     if 0 not in pooled:
-        plan = adapter.plan(_steps, False, shape, input.dtype, pooled, scale, ratio, aligned)
+        plan = adapter.plan(align_steps, False, shape, input.dtype, pooled, scale, ratio, aligned)
         plan(None if 0 in shape else input.contiguous(), rois.to(adapter.device) if rois.is_cpu else rois, output)
     return output
 
@@ -85,7 +86,7 @@ def _sums(adapter: Adapter, grad: Tensor, rois: Tensor, scale: float, shape: Any
     sums = output_like(grad, shape, torch.float32)
     if not (sums.numel() and grad.numel()):
         return cleared(adapter, sums)
-    plan = adapter.plan(_steps, True, shape, grad.dtype, grad.shape, scale, ratio, aligned)
+    plan = adapter.plan(align_steps, True, shape, grad.dtype, grad.shape, scale, ratio, aligned)
     plan(grad.contiguous(), rois.to(grad.device), sums)
     return sums
 

@@ -35,6 +35,7 @@ def geometry(features: Sequence[int], pooled: Sequence[int]) -> dict[str, Any]:
         "boxes": boxes,
         "pooled_height": pooled_height,
         "pooled_width": pooled_width,
+        "skips_bad": False,
     }
 
 
@@ -59,18 +60,28 @@ def _compiled_count(boxes: int) -> int:
     return boxes >> dropped << dropped
 
 
-def _steps(
-    adapter: Adapter, shape: torch.Size, dtype: torch.dtype, pooled: tuple[int, ...], scale: float, with_indices: bool
+def pool_steps(
+    adapter: Adapter,
+    shape: torch.Size,
+    dtype: torch.dtype,
+    pooled: tuple[int, ...],
+    scale: float,
+    with_indices: bool,
+    skips_bad: bool = False,
 ) -> list[Packed]:
     boxes, _, height, width = pooled
+    if shape[2] * shape[3] > MOST_READS:
+        raise Unsupported("a plane of the input has more than 2^22 cells")
+    if boxes > _MOST_BOXES:
+        raise Unsupported("there are more than 2^22 boxes")
     plan, rounded, redone = Scratch(boxes * _PLAN_WORDS), Scratch(boxes * 5), Scratch(1 + boxes)
     pooling, described = None, _compiled_count(boxes)
-    if 0 not in shape and not with_indices and dtype is torch.float32:
+    if 0 not in shape and not (with_indices or skips_bad) and dtype is torch.float32:
         pooling = adapter.operator(_describe, (shape, described, height, width), [_INPUT, rounded], [_OUTPUT])
     per_box = threads_per_box(pooled, _COPIES)
     slots = min(-(-boxes // 8), -(-_REDOING_THREADS // per_box)) if pooling else boxes
     fields = geometry(shape, pooled) | {"spatial_scale": scale, "described_boxes": described, "slots": slots}
-    fields |= {"plan": plan, "rounded": rounded, "redone": redone, "indices": _INDICES}
+    fields |= {"plan": plan, "rounded": rounded, "redone": redone, "indices": _INDICES, "skips_bad": skips_bad}
     planning = adapter.shader("roi_pool_plan", boxes, DESCRIBED=bool(pooling), input=_ROIS, output=plan, **fields)
     task = "list" if pooling else "indices" if with_indices else "all"
     finishing = adapter.shader(
@@ -83,18 +94,14 @@ def _steps(
 def roi_pool(
     adapter: Adapter, input: Tensor, rois: Tensor, scale: float, height: int, width: int, with_indices: bool
 ) -> tuple[Tensor, Tensor | None]:
-    shape, dtype, boxes = input.shape, input.dtype, rois.shape[0]
-    if shape[2] * shape[3] > MOST_READS:
-        raise Unsupported("a plane of the input has more than 2^22 cells")
-    if boxes > _MOST_BOXES:
-        raise Unsupported("there are more than 2^22 boxes")
-    pooled = boxes, shape[1], height, width
+    shape, dtype = input.shape, input.dtype
+    pooled = rois.shape[0], shape[1], height, width
     output = output_like(input, pooled, dtype)
     indices = output_like(input, pooled, torch.int32) if with_indices else None
     if 0 not in pooled:
         features = None if 0 in shape else input.contiguous()  # no bin of an empty map is read
         rois = rois.to(adapter.device) if rois.is_cpu else rois
-        adapter.plan(_steps, shape, dtype, pooled, scale, with_indices)(features, rois, output, indices)
+        adapter.plan(pool_steps, shape, dtype, pooled, scale, with_indices)(features, rois, output, indices)
     return output, indices
 
 

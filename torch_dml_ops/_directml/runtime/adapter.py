@@ -48,6 +48,12 @@ class Adapter:
         # A probe must reach its program afresh, and must not leave a plan with a program that then fails.
         return (self._make_plan if self._probing else self._plans)(steps_for, *args)
 
+    def forget(self) -> None:
+        """Drops what was kept for the shapes seen so far."""
+        self._plans.cache_clear()  # type: ignore[attr-defined]
+        self._operator.cache_clear()
+        native.dml_forget_repeats()
+
     def shader(self, name: str, threads: int, /, **fields: Any) -> Packed:
         """A step. `fields` are the shader's buffers and constants, by their names; a buffer left unread may be None.
         Those in capitals choose its variant. If it `takes_numbers`, its plan's numbers become its first constants.

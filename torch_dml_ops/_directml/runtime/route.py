@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from . import memory
 from .adapter import Adapter
 from .bridge import lock
 from .com import DirectMLError
@@ -32,6 +33,13 @@ def output_like(input: Tensor, shape: Sequence[int], dtype: torch.dtype, strides
     if strides or dtype is not torch.float32:  # for which torch-directml's plain empty() dispatches a cast
         return torch.empty_strided(shape, strides or packed_strides(shape), dtype=dtype, device=input.device)
     return input.new_empty(shape, dtype=dtype)
+
+
+def dense(tensor: Tensor) -> Tensor:
+    """Contiguous, with every digit."""
+    if tensor.dtype is torch.int64 and not (tensor.is_contiguous() or memory.has_true_views):
+        raise Unsupported("without patch(), a copy of strided int64 loses digits")
+    return tensor.contiguous()
 
 
 def check_shape(shape: Sequence[int], span: int = 0) -> None:

@@ -25,9 +25,9 @@ def _resize(mode: str, coordinates: str, backward: bool, input: Tensor, size: li
     )
     if backward:
         return torch.ops.dml._resample_backward(input, scales, mode, input_size, coordinates)
-    if input.dtype in (torch.bool, torch.int8) and mode in ("nearest", "linear"):  # torch-directml takes these too
+    if input.dtype in (torch.bool, torch.int8) and mode == "linear":  # torch-directml takes these too
         return torch.ops.dml.resample(input.float(), scales, mode, size, coordinates).round().to(input.dtype)
-    require(input.is_floating_point() or input.dtype is torch.uint8)
+    require(input.is_floating_point() or input.dtype in (torch.uint8, *(torch.bool, torch.int8) * (mode == "nearest")))
     return torch.ops.dml.resample(input, scales, mode, size, coordinates)
 
 
