@@ -3,10 +3,11 @@
 from pathlib import Path
 
 import torchvision  # noqa: F401 (its operators have rules too)
+from torch._ops import OpOverload
 
 from torch_dml_ops._patch.envelope import Envelope
 from torch_dml_ops._patch.rule import Rule, decomposed
-from torch_dml_ops._patch.rules import FAMILIES
+from torch_dml_ops._patch.rules import FAMILIES, vision
 
 HEAD = """# The rules
 
@@ -15,10 +16,11 @@ here has no kernel on DirectML: torch builds it from others, or it goes through 
 """
 
 
-def inside(envelope: Envelope) -> str:
+def inside(envelope: Envelope, op: OpOverload) -> str:
     dtypes = [str(dtype)[6:] for dtype in envelope.dtypes]
     parts = ["any dtype" if len(dtypes) > 3 else " or ".join(dtypes)]
     parts += [f"up to {envelope.axes[-1]} axes"] * (envelope.axes[-1] <= 5)
+    parts *= any("Tensor" in str(each.type) for each in op._schema.arguments)  # those two limit its tensors
     parts += [f"any strides in `{'`, `'.join(envelope.strided)}`"] * bool(envelope.strided)
     parts += [str(envelope.when.__doc__).rstrip(".")] * bool(envelope.when)
     return "; ".join(parts)
@@ -36,10 +38,12 @@ def otherwise(rule: Rule) -> str:
 def row(rule: Rule) -> str:
     names = ", ".join(f"`{op.name().removeprefix('aten::')}`" for op in rule.operators())
     why = rule.why if rule.why.startswith("torch") else rule.why[0].upper() + rule.why[1:]
-    return f"| {names} | {inside(rule.stock) if rule.stock else 'Never'} | {otherwise(rule)} | {why} |\n"
+    when = inside(rule.stock, rule.operators()[0]) if rule.stock else "Never"
+    return f"| {names} | {when} | {otherwise(rule)} | {why} |\n"
 
 
 def page() -> str:
+    vision.add_torchvisions()
     text = HEAD
     for family in FAMILIES:
         text += f"\n## {family.__name__.rpartition('.')[2].title()}\n\n"

@@ -7,6 +7,7 @@ import pickle
 import re
 import sys
 import uuid
+from functools import partial
 from pathlib import Path
 
 import detectors  # noqa: F401  (keeps Ultralytics off the network)
@@ -61,7 +62,7 @@ def load(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     libraries._watch_imports()  # now, or the first patch() would watch this one a second time
     monkeypatch.setitem(libraries.LIBRARIES, name, libraries.LIBRARIES["mmcv.ops.multi_scale_deform_attn"])
-    libraries.wrapt.register_post_import_hook(libraries._on_import, name)
+    libraries.wrapt.register_post_import_hook(partial(libraries._on_import, name), name)
 
     def imported(source=SOURCE):
         (tmp_path / f"{name}.py").write_text(source)
@@ -90,7 +91,7 @@ def test_replaced_until_the_last_undo(load, imported_first):
 @pytest.mark.parametrize(
     ("old", "new", "reason"),
     [
-        ("align_corners=False", "align_corners=True", "does not give deformable_attention's result"),
+        ("align_corners=False", "align_corners=True", "does not give the result that we know"),
         ("align_corners=False", "padding_mode='border', align_corners=False", "does not give"),
         ("first += height * width", "raise ValueError", "does not give"),
         ("attention_weights):", "attention_weights, scale=1):", "has other parameters"),
@@ -104,6 +105,15 @@ def test_one_that_differs_is_left_alone_with_a_warning(load, old, new, reason):
         handle = dml.patch()
     with handle:
         assert function.__code__ is code
+
+
+def test_rf_detrs_layout(load):
+    """Its values are [N, heads, depth, cells], and its weights are flat."""
+    (value, shapes, locations, weights), swaps = inputs(), libraries.LIBRARIES
+    (swap,) = swaps["rfdetr.models.ops.functions.ms_deform_attn_func"].values()
+    found = swap.serve(None, value.permute(0, 2, 3, 1), shapes, locations, weights.flatten(3), None, None)
+    with dml.patch():
+        torch.testing.assert_close(found, load().__wrapped__(*inputs()))
 
 
 def test_the_check_leaves_the_users_state_alone(load):
@@ -205,7 +215,7 @@ def test_patch_imports_no_library():
     code = """
         import sys, torch_dml_ops
         torch_dml_ops.patch()
-        print({"transformers", "ultralytics", "mmcv"} & set(sys.modules))
+        print({"transformers", "ultralytics", "mmcv", "torchvision", "torch._dynamo"} & set(sys.modules))
     """
     assert run_python(code=code).stdout.strip() == "set()"
 
@@ -227,7 +237,8 @@ def test_each_installed_library_passes_the_check(name):
     module = pytest.importorskip(name)
     with dml.patch():
         replaced = [each.function for each in libraries._replacements if each.function.__module__ == module.__name__]
-        assert [inspect.unwrap(each) is not each for each in replaced] == [True]
+        assert replaced
+        assert all(inspect.unwrap(each) is not each for each in replaced)
 
 
 @pytest.mark.slow

@@ -241,3 +241,26 @@ def test_faster_rcnn_trains_without_leaving_the_gpu_to_pool_or_resize(directml):
     with dml.patch():
         assert operators_called(step) >= {"dml::resample", "dml::roi_pool_with_indices", "dml::_roi_pool_backward"}
     assert 0 < backbone.weight.grad.abs().sum().item() < torch.inf
+
+
+@pytest.mark.slow
+@pytest.mark.windows
+def test_torchvision_is_served_on_directml_when_it_is_imported_later(directml):
+    done = run_python(
+        "-W",
+        "error::RuntimeWarning",
+        "-c",
+        """if True:
+        import sys, torch, torch_directml, torch_dml_ops
+        torch_dml_ops.patch()
+        x = torch.arange(8.0).view(1, 1, 1, 8).to(torch_directml.device()).relu()
+        assert not {"torchvision", "torch._dynamo"} & set(sys.modules)
+        from torchvision.models.detection import roi_heads
+        from torchvision.ops import deform_conv2d, roi_align
+        assert roi_align(x, x.new_tensor([[0, 3, 0, 3.5, 1]]), 1, 1.0, 2).item() == 3.5
+        assert hasattr(roi_heads.paste_masks_in_image, "__wrapped__")
+        with torch.autocast(x.device.type):
+            assert deform_conv2d(x.half(), x.new_zeros(1, 2, 1, 8), x.new_ones(1, 1, 1, 1)).sum().item() == 28
+        """,
+    )
+    assert (done.returncode, done.stderr.count("torch_dml_ops")) == (0, 0), done.stderr

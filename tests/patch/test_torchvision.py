@@ -35,7 +35,7 @@ def test_same_results(our_device, call):
 
 def test_our_kernels_run(monkeypatch):
     called = set()
-    for name in ("roi_align", "roi_align_backward", "nms"):
+    for name in ("pool_pyramid", "roi_align_backward", "nms"):
         kernel = getattr(_cpu, name)
         monkeypatch.setattr(_cpu, name, lambda *args, name=name, kernel=kernel: called.add(name) or kernel(*args))
     with dml.patch():

@@ -8,10 +8,11 @@ import importlib
 import threading
 import warnings
 from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
+import wrapt
 from torch._C import DispatchKey, DispatchKeySet
 
 from .._directml.runtime.layout import why_untested
@@ -44,21 +45,28 @@ def _divert_on_the_cpu(name: str, kernel: Callable[..., Any]) -> None:
     register(name, DispatchKey.BackendSelect, choose, with_keyset=True)
 
 
+def _serve_torchvision(is_mended: bool, module: object) -> None:
+    """After its import, which takes seconds, and which would register its kernels over ours."""
+    torchvision.widen_batched_nms()
+    for name, kernel in torchvision.KERNELS.items():
+        _divert_on_the_cpu(name, kernel)
+    if is_mended:
+        from . import autocast, dispatcher
+
+        dispatcher.install_torchvisions()
+        autocast.install_kernels("torchvision::")
+
+
 @cache
 def _install() -> str | None:
     """Returns why DirectML is left as it is, if it is. Each step can be repeated, in case Ctrl-C stops it."""
-    # Imported now, because on a later import they would register their kernels over ours.
-    if _imports("torchvision"):
-        torchvision.widen_batched_nms()
-        for name, kernel in torchvision.KERNELS.items():
-            _divert_on_the_cpu(name, kernel)
-    if not _imports("torch_directml"):
-        return None
-    if not (refusal := why_untested()):
-        from . import autocast, checkpoints, dispatcher, parameters, storage
+    refusal = why_untested() if (has_directml := _imports("torch_directml")) else None
+    if is_mended := has_directml and not refusal:
+        from . import autocast, checkpoints, device_module, dispatcher, parameters, storage
 
-        for part in dispatcher, storage, checkpoints, parameters, autocast:
+        for part in dispatcher, storage, checkpoints, parameters, autocast, device_module:
             part.install()
+    wrapt.register_post_import_hook(partial(_serve_torchvision, is_mended), "torchvision")
     return refusal
 
 
@@ -79,8 +87,8 @@ class _Handle:
 def patch() -> _Handle:
     """Make torch's operators right on DirectML, and send torchvision's detection operators to this package's kernels.
 
-    It holds on every thread, and reaches code that was imported earlier. It imports torchvision and torch-directml if
-    they are installed. DirectML stays mended for good: `undo()` gives back only what is there for speed on the CPU.
+    It holds on every thread, and reaches code that is imported earlier or later. It imports torch-directml if that is
+    installed. DirectML stays mended for good: `undo()` gives back only what is there for speed.
 
     Returns:
         A handle with `undo()`, which is also a context manager. Other threads may be running when either is called.

@@ -104,10 +104,15 @@ def _unscale_in_float32(self: GradScaler, optimizer: torch.optim.Optimizer) -> N
 _fallback = torch._C._dispatch_library("IMPL", "_", _KEY.name)
 
 
+def install_kernels(*namespaces: str) -> None:
+    for name, policy in policies().items():
+        if name.startswith(namespaces):
+            _install_kernel(name, policy)
+
+
 def install() -> None:
     if not torch._C._dispatch_has_backend_fallback(_KEY):
         _fallback.fallback_fallthrough()
-    for name, policy in policies().items():
-        _install_kernel(name, policy)
+    install_kernels("aten::", "dml::")
     torch.backends.mha.get_fastpath_enabled = _may_fuse_attention
     GradScaler.unscale_ = _unscale_in_float32  # type: ignore[method-assign]

@@ -2,6 +2,7 @@
 
 import atexit
 import ctypes
+import sys
 import threading
 import time
 from functools import cache
@@ -22,9 +23,10 @@ from . import printing, stock
 from .call import Call, written
 from .repairs import run_repaired
 from .rule import Kernel, Repeated, Rule
-from .rules import NEVER_FORCED, table
+from .rules import NEVER_FORCED, table, vision
 from .rules.elementwise import CARRIER
 from .through_cpu import device_of, through_cpu
+from .torchvision import KERNELS
 
 DIRECTML, _SPARE = DispatchKey.PrivateUse1, DispatchKey.PrivateUse3  # no tensor has the second
 _ABOVE_AUTOGRAD = "AutogradPrivateUse1", "CompositeImplicitAutograd"
@@ -42,22 +44,34 @@ class _Thread(threading.local):
 
 _thread = _Thread()
 _start_lock = threading.RLock()
-_has_started = _is_starting = False
+_is_starting = False
+first_device: torch.device | None = None  # of the user's first tensor
 
 
 def _start(device: torch.device) -> None:
     """This waits for the user's first tensor, because making one would start an adapter that they may not want."""
-    global _has_started, _is_starting
+    global first_device, _is_starting
     with _start_lock:
-        if not _has_started and not _is_starting:
+        if not first_device and not _is_starting:
             try:
                 _is_starting = True
                 memory.start_true_views(device)
                 # Autograd's thread frees gradients after handing them over, and aborts if Python is ending by then.
                 atexit.register(time.sleep, 0.05)
-                _has_started = True
+                first_device = device
             finally:
                 _is_starting = False
+
+
+def _hidden_from_dynamo(kernel: Kernel) -> Kernel:
+    """torch's own wrapper imports Dynamo on its first call, which takes over a second."""
+    disabled = torch._disable_dynamo(kernel)
+
+    def hidden(*args: Any, **options: Any) -> Any:
+        return (disabled if "torch._dynamo" in sys.modules else kernel)(*args, **options)
+
+    torch._C._dynamo.eval_frame.skip_code(hidden.__code__)  # type: ignore[attr-defined]
+    return hidden
 
 
 def _is_channels_last(args: tuple[Any, ...]) -> bool:
@@ -75,13 +89,13 @@ def _judge(rule: Rule, op: OpOverload) -> Kernel:
 
     def judge(*args: Any, **options: Any) -> Any:
         with DisableTorchFunction():
-            if not _has_started:
+            if not first_device:
                 _start(device_of(args, options))
             is_open = (op not in forced or envelope is CARRIER) and not (rule.keeps_format and _is_channels_last(args))
             verdict = _INSIDE if is_open and not envelope.refusal(Call(op, *args, **options)) else None
         return verdict if results == 1 else (verdict,) * results
 
-    return torch._disable_dynamo(judge)
+    return _hidden_from_dynamo(judge)
 
 
 def _outside(rule: Rule, op: OpOverload) -> Kernel:
@@ -115,7 +129,7 @@ def _outside(rule: Rule, op: OpOverload) -> Kernel:
     def outside(*args: Any, **options: Any) -> Any:
         # A subclass such as tv_tensors.Image must not see the calls made here.
         with DisableTorchFunction():
-            if not _has_started:
+            if not first_device:
                 _start(device_of(args, options))
             depth = len(_thread.serving)
             try:
@@ -127,7 +141,7 @@ def _outside(rule: Rule, op: OpOverload) -> Kernel:
                 del _thread.serving[depth:]
             return through_cpu(op, reason, args, options, rule.on_cpu)
 
-    return torch._disable_dynamo(outside)
+    return _hidden_from_dynamo(outside)
 
 
 def _registered(name: str, key: DispatchKey, kernel: Kernel) -> Any:
@@ -207,7 +221,11 @@ def _named_by_the_user() -> set[OpOverload]:
     for op in table().keys() - NEVER_FORCED:
         forms.setdefault(op._opname.rstrip("_"), set()).add(op)
     names = {name.rpartition("::")[2].partition(".")[0].rstrip("_") for name in fallback.forced()}
-    if unknown := names - forms.keys() - {"1", "resample", "value_scale_2d"}:
+    if (
+        unknown := names
+        - forms.keys()
+        - {"1", "resample", "value_scale_2d", *(name.partition("::")[2] for name in KERNELS)}
+    ):
         raise ValueError(f"{FORCE_VARIABLE} names {sorted(unknown)}, but takes only the operators in docs/rules.md")
     return {op for name in names for op in forms.get(name, ())}
 
@@ -223,3 +241,11 @@ def install() -> None:
             if earlier := memory.live_tensors():
                 _start(earlier[0].device)
     printing.format_on_the_cpu()
+
+
+def install_torchvisions() -> None:
+    rules = vision.add_torchvisions()
+    table.cache_clear()
+    forced.update(_named_by_the_user())
+    for rule in rules:
+        install_rule(rule, *rule.operators())

@@ -1,80 +1,26 @@
-"""Puts deformable_attention behind the functions that model libraries build from grid_sample, for patch().
+"""Puts our kernels behind functions of other libraries, for patch().
 
 A function keeps its identity and is given other code. So the change also reaches the modules that imported it by name
 and the models that hold it, as D-FINE does, and those still pickle.
 """
 
+import importlib
 import inspect
 import threading
 import traceback
 import warnings
-from collections.abc import Callable
-from functools import cache
+from functools import cache, partial
 from operator import attrgetter
 from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
 import wrapt
-from torch import Tensor
 
-from .._directml import owns
-from .._directml.runtime.probes import noise
-from .._ops.deformable_attention import deformable_attention
+from . import attention, detectors
+from .swap import Swap
 
-# A form has the parameters of a library's function. It returns deformable_attention's arguments for them, or None for
-# a call that is something else.
-Form = Callable[..., tuple[Any, ...] | None]
-
-
-def _function(value: Any, value_spatial_shapes: Any, sampling_locations: Any, attention_weights: Any) -> Any:
-    points = None
-    if sampling_locations.dim() == 5:  # later Ultralytics has the levels' points on one axis
-        points = [sampling_locations.shape[3] // len(value_spatial_shapes)] * len(value_spatial_shapes)
-    return value, value_spatial_shapes, sampling_locations, attention_weights, points
-
-
-def _second_version(
-    value: Any,
-    value_spatial_shapes: Any,
-    sampling_locations: Any,
-    attention_weights: Any,
-    num_points_list: Any,
-    method: str = "default",
-) -> Any:
-    arguments = value, value_spatial_shapes, sampling_locations, attention_weights, num_points_list
-    return arguments if method == "default" else None
-
-
-def _module(
-    self: Any,
-    value: Any,
-    value_spatial_shapes: Any,
-    value_spatial_shapes_list: Any,
-    level_start_index: Any,
-    sampling_locations: Any,
-    attention_weights: Any,
-    im2col_step: int,
-) -> Any:
-    return value, value_spatial_shapes_list, sampling_locations, attention_weights, None
-
-
-# Each version of transformers has some of these models, and each model one of these names.
-_MODELS = (
-    *("d_fine", "deformable_detr", "deimv2", "deprecated.deta", "grounding_dino", "lw_detr", "mask2former"),
-    *("mm_grounding_dino", "omdet_turbo", "oneformer", "pp_doclayout_v2", "pp_doclayout_v3", "pp_doclayout_v4"),
-    *("rf_detr", "rt_detr", "rt_detr_v2"),
-)
-_IN_TRANSFORMERS: dict[str, Form] = {
-    "multi_scale_deformable_attention": _function,
-    "multi_scale_deformable_attention_v2": _second_version,
-    "MultiScaleDeformableAttention.forward": _module,
-}
-LIBRARIES: dict[str, dict[str, Form]] = {
-    **{f"transformers.models.{model}.modeling_{model.split('.')[-1]}": _IN_TRANSFORMERS for model in _MODELS},
-    "ultralytics.nn.modules.utils": {"multi_scale_deformable_attn_pytorch": _function},
-    "mmcv.ops.multi_scale_deform_attn": {"multi_scale_deformable_attn_pytorch": _function},
-}
+LIBRARIES = attention.SWAPS | detectors.SWAPS
 
 
 def _is_exporting() -> bool:
@@ -91,23 +37,19 @@ def _is_being_saved() -> bool:
 
 
 class _Replacement:
-    def __init__(self, function: Any, form: Form) -> None:
-        self.function, self.form = function, form
+    def __init__(self, function: Any, swap: Swap) -> None:
+        self.function, self.serve = function, swap.serve
         self.original = FunctionType(function.__code__, function.__globals__, None, function.__defaults__)
         self.original.__annotations__ = function.__annotations__
         # The new code finds us among the library's globals. It keeps the parameters, which torch.compile remembers.
-        name, parameters = f"_torch_dml_ops_{function.__name__}", ", ".join(inspect.signature(form).parameters)
+        name, parameters = f"_torch_dml_ops_{function.__name__}", ", ".join(inspect.signature(function).parameters)
         function.__globals__[name] = self.call
         self.relay = eval(f"lambda {parameters}: {name}({parameters})").__code__.replace(co_name=function.__name__)
 
-    def call(self, *args: Any) -> Tensor:
-        ours = None if any(isinstance(each, torch.fx.Proxy) for each in args) else self.form(*args)
-        if ours is None or not (ours[0].is_cpu or owns(ours[0])) or _is_being_saved():
-            return self.original(*args)
-        value, *others = ours
-        if value.dtype is not torch.float64 and torch.is_autocast_enabled(value.device.type):
-            value = value.float()  # as the library's result is
-        return deformable_attention(value, *others)
+    def call(self, *args: Any) -> Any:
+        is_watched = _is_being_saved() or any(isinstance(each, torch.fx.Proxy) for each in args)
+        result = None if is_watched else self.serve(self.original, *args)
+        return self.original(*args) if result is None else result
 
     def switch(self, on: bool) -> None:
         if on:
@@ -117,38 +59,29 @@ class _Replacement:
         self.function.__code__ = self.relay if on else self.original.__code__
 
 
-def _agrees(function: Any, form: Form, flat: bool) -> bool:
-    """Whether it gives our result for a small input, with the levels' points on one axis or on two."""
-    shapes, points = [(3, 4), (2, 1)], [1, 3] if form is _second_version else [2, 2]
-    sizes = (2, 5, 2, 4) if flat else (2, 5, 2, 2, 2)
-    example = {
-        "value": noise((2, 14, 2, 3)),
-        "value_spatial_shapes": torch.tensor(shapes, device="cpu"),
-        "value_spatial_shapes_list": shapes,
-        "sampling_locations": noise((*sizes, 2)) * 0.7 + 0.5,
-        "attention_weights": noise(sizes),
-        "num_points_list": points,
-    }
-    needed = [name for name, each in inspect.signature(form).parameters.items() if each.default is each.empty]
-    args = [example.get(name) for name in needed]
+def _agrees(function: Any, swap: Swap, args: Any) -> bool:
     try:
-        with torch.autocast("cpu", enabled=False):
-            theirs, ours = function(*args), deformable_attention(*form(*args) or ())
-        return theirs.shape == ours.shape and torch.allclose(theirs, ours, atol=1e-5)
+        with torch.autocast("cpu", enabled=False), torch.no_grad():
+            bound = inspect.signature(function).bind(*args)
+            bound.apply_defaults()
+            torch.testing.assert_close(swap.serve(function, *bound.args), function(*args), rtol=1e-5, atol=1e-5)
     except Exception:  # it is someone else's code, on an input that it may not expect
         return False
+    return True
 
 
-def _why_left_alone(function: Any, form: Form) -> str | None:
-    def parameters(each: Any) -> list[tuple[Any, ...]]:
-        return [(one.name, one.kind, one.default) for one in inspect.signature(each).parameters.values()]
-
+def _why_left_alone(function: Any, swap: Swap) -> str | None:
     if type(function) is not FunctionType or function.__closure__ or hasattr(function, "__wrapped__"):
         return "something else has wrapped it"
-    if parameters(function) != parameters(form):
+    theirs, ours = (list(inspect.signature(each).parameters.values()) for each in (function, swap.form))
+    lacking = ours[len(theirs) :]  # an older version has fewer options
+    if [(x.name, x.kind) for x in [*theirs, *lacking]] != [(x.name, x.kind) for x in ours] or any(
+        each.default is each.empty for each in lacking
+    ):
         return "it has other parameters than the versions that we know"
-    if not any(_agrees(function, form, flat) for flat in (False, True)):
-        return "it does not give deformable_attention's result"
+    with torch.device("cpu"):
+        if not any(_agrees(function, swap, args) for args in swap.examples()):
+            return "it does not give the result that we know"
     return None
 
 
@@ -159,15 +92,15 @@ _replacements: list[_Replacement] = []
 
 
 def _check(module: ModuleType) -> None:
-    for name, form in LIBRARIES[module.__name__].items():
+    for name, swap in LIBRARIES[module.__name__].items():
         try:
             function = attrgetter(name)(module)
         except AttributeError:
             continue
-        if reason := _why_left_alone(function, form):
+        if reason := _why_left_alone(function, swap):
             warnings.warn(f"torch_dml_ops: patch() leaves {module.__name__}.{name} as it is: {reason}", stacklevel=2)
         else:
-            _replacements.append(_Replacement(function, form))
+            _replacements.append(_Replacement(function, swap))
 
 
 def _bring_up_to_date() -> None:
@@ -177,7 +110,8 @@ def _bring_up_to_date() -> None:
         replacement.switch(_on)
 
 
-def _on_import(module: ModuleType) -> None:
+def _on_import(name: str, awaited: ModuleType) -> None:
+    module = awaited if awaited.__name__ == name else importlib.import_module(name)
     with _lock:
         _unchecked.append(module)
         _bring_up_to_date()
@@ -186,7 +120,9 @@ def _on_import(module: ModuleType) -> None:
 @cache
 def _watch_imports() -> None:
     for name in LIBRARIES:
-        wrapt.register_post_import_hook(_on_import, name)
+        # torchvision's examples need all of it, and it imports all these modules itself.
+        awaited = "torchvision" if name in detectors.SWAPS else name
+        wrapt.register_post_import_hook(partial(_on_import, name), awaited)
 
 
 def switch(on: bool) -> None:

@@ -1,6 +1,6 @@
-"""grid_sample, and torchvision's detection operators if it is installed."""
+"""grid_sample, and torchvision's detection operators once it is imported."""
 
-import sys
+from functools import cache
 
 import torch
 
@@ -15,9 +15,12 @@ _LACKING = "torch-directml has no kernel for it"
 RULES = [
     Rule(aten.grid_sampler_2d.default, instead=grid_sampler_2d, takes_float64=True, why=_LACKING),
     Rule(aten.grid_sampler_2d_backward.default, instead=grid_sampler_2d_backward, takes_float64=True, why=_LACKING),
-    *(
-        Rule(overload(name), instead=kernel, takes_float64=True, why="This package's own operator serves it")
-        for name, kernel in KERNELS.items()
-        if sys.modules.get("torchvision")
-    ),
 ]
+
+
+@cache
+def add_torchvisions() -> list[Rule]:
+    why = "This package's own operator serves it"
+    rules = [Rule(overload(name), instead=kernel, takes_float64=True, why=why) for name, kernel in KERNELS.items()]
+    RULES.extend(rules)
+    return rules
