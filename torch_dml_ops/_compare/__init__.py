@@ -1,7 +1,9 @@
 """compare(): it runs a model on the CPU and on a GPU, and finds where the two runs part."""
 
+import inspect
 import math
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from numbers import Real
 from typing import Any
 
@@ -30,6 +32,15 @@ def _default_device() -> torch.device:
     return torch_directml.device()
 
 
+def _is_a_batch(model: nn.Module, args: Any) -> bool:
+    """Whether it is a list of tensors for a first parameter that asks for a list, or is named as a detector's is."""
+    first = next(iter(inspect.signature(model.forward).parameters.values()), None)
+    if not first or not isinstance(args, list) or not all(isinstance(each, Tensor) for each in args):
+        return False
+    wants_list = str(first.annotation).lower().removeprefix("typing.").startswith("list")
+    return wants_list or (first.name == "images" and all(each.dim() == 3 for each in args))
+
+
 def compare(
     model: nn.Module,
     args: Sequence[Any] | Tensor = (),
@@ -37,7 +48,7 @@ def compare(
     *,
     device: torch.device | str | None = None,
     backward: bool = False,
-    tolerance: float = 1e-3,
+    tolerance: float | None = None,
 ) -> Comparison:
     """Run copies of a model on the CPU and on DirectML, and find the first module and operator that differ.
 
@@ -51,11 +62,13 @@ def compare(
 
     Args:
         model: An eager module, on any device.
-        args: Its positional arguments, as a tuple or a list, or one tensor. All tensors in them are moved.
+        args: Its positional arguments, as a tuple or a list, or one tensor. All tensors in them are moved. A list is
+            one argument if the model takes it for a batch, as torchvision's detectors do.
         kwargs: Its keyword arguments, likewise.
         device: The device to check. The default is DirectML's default adapter.
         backward: Whether to compare the parameters' gradients too, for a weighted sum of the outputs.
-        tolerance: The largest relative error that counts as agreement.
+        tolerance: The largest relative error that counts as agreement. The default is 1e-3, or 2e-2 if the model or its
+            input has float16.
 
     Returns:
         A `Comparison`, which prints as a report. `ok` says whether the runs agree. `first_difference` is the qualified
@@ -83,16 +96,20 @@ def compare(
         ("model", model, nn.Module, "a torch.nn.Module"),
         ("args", args, (tuple, list, Tensor), "a tuple of the model's arguments"),
         ("kwargs", {} if kwargs is None else kwargs, Mapping, "a mapping"),
-        ("tolerance", tolerance, Real, "a number"),
+        ("tolerance", 0 if tolerance is None else tolerance, Real, "a number"),
     ):
         if not isinstance(value, kinds):
             raise TypeError(f"compare: {name} must be {wanted}, not {type(value).__name__}")
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise TypeError("compare: model holds TorchScript, whose layers cannot be watched; pass the eager model")
+    args = (args,) if isinstance(args, Tensor) or _is_a_batch(model, args) else args
+    if tolerance is None:
+        given = chain(model.parameters(), args, (kwargs or {}).values())
+        tolerance = 2e-2 if any(isinstance(x, Tensor) and x.dtype is torch.float16 for x in given) else 1e-3
     if not tolerance >= 0:
         raise ValueError(f"compare: tolerance must be at least 0, not {tolerance}")
     device = _default_device() if device is None else torch.device(device)
-    inputs = (args,) if isinstance(args, Tensor) else args, dict(kwargs or {})
+    inputs = args, dict(kwargs or {})
     result, outputs, trips = Comparison(float(tolerance)), dict[tuple[str, int], Snapshot](), set[Trips]()
 
     def describe(name: str) -> str:

@@ -26,6 +26,7 @@ class Audit(TorchDispatchMode):
     """It only watches: the run carries on with the GPU's own results."""
 
     supports_higher_order_operators = True
+    only_watches = True  # so our functions take the kernels that they would take without it
 
     def __init__(self, device: torch.device, tolerance: float, trips: set[Trips]) -> None:
         super().__init__()

@@ -97,6 +97,7 @@ class Escape(TypeError):
 class Guard(TorchDispatchMode):
     """Stops a call before it can use or change the model's own parameters and buffers."""
 
+    only_watches = True
     supports_higher_order_operators = True
 
     def __init__(self, model: nn.Module) -> None:
