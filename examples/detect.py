@@ -16,7 +16,7 @@ from torchvision.ops import box_convert, clip_boxes_to_image
 import torch_dml_ops as dml
 
 MODEL = "facebook/detr-resnet-50"
-MEAN, STD = np.array([0.485, 0.456, 0.406]), np.array([0.229, 0.224, 0.225])
+MEAN, STD = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 LONGEST_SIDE = 1333 / 800  # as a multiple of --size, as in DETR's training
 COLOURS = ["yellow", "cyan", "lime", "magenta", "orange", "white"]
 
@@ -30,9 +30,18 @@ class Detection(NamedTuple):
 def open_photo(path: Path) -> Image.Image:
     """Upright, in 8-bit RGB, and with anything transparent on white."""
     photo = ImageOps.exif_transpose(Image.open(path))
-    if photo.mode.startswith("I"):  # 16-bit grey, which convert() would clip
-        photo = Image.fromarray((np.asarray(photo) >> 8).astype(np.uint8))
+    if photo.mode[0] in "IF":  # deep grey, whose file does not say what white is, and which convert() would clip
+        values = np.nan_to_num(np.asarray(photo, np.float64), posinf=0, neginf=0)
+        values -= min(values.min(), 0)
+        photo = Image.fromarray((values * 255 / (values.max() or 1)).round().astype(np.uint8))
     return Image.alpha_composite(Image.new("RGBA", photo.size, "white"), photo.convert("RGBA")).convert("RGB")
+
+
+def photos_in(path: Path) -> list[Path]:
+    if not path.is_dir():
+        return [path]
+    suffixes = {suffix for suffix, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    return sorted(each for each in path.iterdir() if each.suffix.lower() in suffixes and each.is_file())
 
 
 def load_model() -> torch.nn.Module:
@@ -54,9 +63,8 @@ def detect(model: torch.nn.Module, photo: Image.Image, side: int, threshold: flo
     """The objects, best first. The photo is resized and normalised on the model's device."""
     zoom = min(side / min(photo.size), side * LONGEST_SIDE / max(photo.size))
     size = [max(round(each * zoom), 1) for each in (photo.height, photo.width)]
-    pixels = torch.from_numpy(np.array(photo)).permute(2, 0, 1)[None].to(model.device)
-    resized = dml.interpolate(pixels, size, mode="bilinear", antialias=True)
-    output = model(dml.normalize(resized, 255 * MEAN, 255 * STD))
+    pixels = torch.from_numpy(np.array(photo)).permute(2, 0, 1)
+    output = model(dml.preprocess(pixels, size, MEAN, STD, mode="linear-antialias", device=model.device)[0])
 
     scores, classes = output.logits[0].cpu().softmax(1)[:, :-1].max(1)  # the last class is "no object"
     boxes = box_convert(output.pred_boxes[0].cpu(), "cxcywh", "xyxy") * torch.tensor(photo.size * 2)
@@ -83,7 +91,7 @@ def draw(photo: Image.Image, detections: list[Detection]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("image", nargs="*", type=Path, help="default: a photo that comes with scikit-image")
+    parser.add_argument("image", nargs="*", type=Path, help="photos or folders; default: one of scikit-image's")
     parser.add_argument("--output", type=Path, default=Path("detections.png"), help="numbered, for several photos")
     parser.add_argument("--size", type=int, default=800, help="the shorter side that the model sees; default: 800")
     parser.add_argument("--threshold", type=float, default=0.9, help="the least score to show; default: 0.9")
@@ -93,23 +101,31 @@ def main() -> None:
         parser.error("--size must be from 32 to 2048")
     if not 0 <= args.threshold <= 1:
         parser.error("--threshold must be from 0 to 1")
-    photos = [] if args.image else [Image.fromarray(skimage.data.coffee())]
-    for path in args.image:
+    paths = [each for path in args.image for each in photos_in(path)]
+    if args.image and not paths:
+        parser.error(f"there is no photo in {args.image[0]}")
+
+    def read(path: Path) -> Image.Image:
         try:
-            photos.append(open_photo(path))
+            return open_photo(path)
         except (OSError, Image.DecompressionBombError) as error:
             parser.error(f"cannot read {path}: {error}")
+
+    for path in paths:  # before the model's download; a folder's photos may not fit in memory together
+        read(path)
 
     device = choose_device(args.device)
     dml.patch()
     model = load_model().to(device)
-    for number, photo in enumerate(photos, 1):
+    for number, path in enumerate(paths or [None], 1):
+        photo = read(path) if path else Image.fromarray(skimage.data.coffee())
+        print(f"In {path or 'the sample photo'}:")
         detections = detect(model, photo, args.size, args.threshold)
         for label, score, box in detections:
             print(f"{label}: {score:.2f} at {[round(value) for value in box]}")
         draw(photo, detections)
         try:
-            output = args.output.with_stem(f"{args.output.stem}-{number}") if len(photos) > 1 else args.output
+            output = args.output.with_stem(f"{args.output.stem}-{number}") if len(paths) > 1 else args.output
             photo.save(output)
         except (OSError, ValueError) as error:
             parser.error(f"cannot write {args.output}: {error}")

@@ -125,6 +125,7 @@ def main() -> None:
 
     # A GPU may add gradients in any order, and a resumed run should match an unbroken one.
     torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # it would cost a dispatch for each new tensor
     with dml.patch():
         ours = Run(True, choose_device(args.device), args.steps, args.amp)
         if args.checkpoint and args.checkpoint.exists():

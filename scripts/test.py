@@ -25,6 +25,9 @@ CACHE, TESTS, WHEELS = ROOT / ".cache", ROOT / "tests", ROOT / ".cache/wheels"
 NEWEST = ["torch==2.14.1", "torchvision==0.29.1", "mypy==2.5.0", "ruff==0.17.8"]
 # Ultralytics is AGPL, so never a dependency. Without torch's pin, pip would upgrade it for accelerate.
 OLDEST = ["build", "torch==2.4.1", "accelerate==1.15.0", "transformers==4.49.0", "ultralytics==8.3.100"]
+# The newest that run on torch 2.4.1, with what they need beyond the above. The recipes are tested on both.
+LIBRARIES = ["transformers==4.57.6", "tokenizers==0.22.2", "lightning==2.6.6", "lightning-utilities", "torchmetrics"]
+LIBRARIES += ["ultralytics==8.4.190", "ultralytics-thop", "polars", "polars-runtime-32"]
 HAS_ADAPTER = "import torch_directml; assert torch_directml.is_available()"
 # These test the native libraries, which are the same for both versions of torch.
 NATIVE_ONLY = "test_under_sanitizers or test_the_other_instruction_sets or test_more_than_2_to_the_31_outputs"
@@ -172,6 +175,9 @@ def directml_lane(wheel: Path) -> None:
         (failed if args.all else not_run).append(f"DirectML: {adapter}")
         pytest([python], "not directml", "-k", f"not ({NATIVE_ONLY})")
         return
+    if not args.quick:
+        pip = python, "-m", "pip", "install", "-qq", "--no-deps", "--upgrade"
+        run(*pip, "--target", CACHE / "newest-libraries", *LIBRARIES)
     markers, required = "directml" if args.quick else "", "1" if args.all else ""
     pytest([python], markers, "-k", f"not ({NATIVE_ONLY})", **adapter, REQUIRE_DIRECTML=required)
     if args.all:

@@ -3,6 +3,7 @@ import os
 import re
 import runpy
 import sys
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -106,6 +107,9 @@ def test_photos_as_users_bring_them(load, tmp_path):
         (grey.convert("P"), {}),
         (transparent, {}),
         (Image.fromarray(np.asarray(grey).astype(np.uint16) * 257), {}),
+        (Image.fromarray((np.asarray(grey) / 255 * 4095).round().astype(np.uint16)), {}),
+        (Image.fromarray(np.asarray(grey).astype(np.float32) / 255), {"format": "TIFF"}),
+        (Image.fromarray(np.asarray(grey).astype(np.int32) * 1000), {"format": "TIFF"}),
         (grey.rotate(90, expand=True), {"exif": exif_of_a_sideways_photo()}),
     ]
     for photo, options in variants:
@@ -113,9 +117,26 @@ def test_photos_as_users_bring_them(load, tmp_path):
         assert np.array_equal(open_photo(tmp_path / "photo.png"), grey.convert("RGB"))
 
 
+def test_detect_takes_a_folder_and_names_each_photo(load, tmp_path, capsys):
+    (folder := tmp_path / "photos").mkdir()
+    for name in "b.JPG", "a.png":
+        Image.new("RGB", (9, 7)).save(folder / name)
+    (folder / "notes.txt").touch()
+    main = load("detect.py", folder, "--device", "cpu", "--output", tmp_path / "found.png")["main"]
+    main.__globals__.update(load_model=torch.nn.Identity, detect=lambda *args: [], dml=mock.Mock())
+    main()
+    pairs = re.findall(r"In .*(\w\.\w+):\nWrote .*(found-.)", capsys.readouterr().out)
+    assert pairs == [("a.png", "found-1"), ("b.JPG", "found-2")]
+
+
 @pytest.mark.parametrize(
     ("args", "message"),
-    [([__file__], "cannot read"), (["--size", 0], "--size must be"), (["--threshold", "nan"], "--threshold must be")],
+    [
+        ([__file__], "cannot read"),
+        ([EXAMPLES], "there is no photo in"),
+        (["--size", 0], "--size must be"),
+        (["--threshold", "nan"], "--threshold must be"),
+    ],
 )
 def test_detect_names_a_bad_argument(load, capsys, args, message):
     with pytest.raises(SystemExit, match="2"):
@@ -164,6 +185,7 @@ def test_train_resumed_halfway_ends_as_an_unbroken_run(our_device, tmp_path, pre
 )
 @pytest.mark.usefixtures("deterministic")  # which switches it off again
 def test_train_names_a_bad_argument(load, capsys, monkeypatch, tmp_path, args, message):
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", True)
     monkeypatch.chdir(tmp_path)
     example = load("train.py", "--device", "cpu", *args)
     example["Run"](True, torch.device("cpu"), 200).save(tmp_path / "run.pt")

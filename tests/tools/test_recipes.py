@@ -10,15 +10,18 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import unavailable
 from PIL import Image, ImageDraw
 from support import ROOT, run_python
 
 pytestmark = [pytest.mark.slow, pytest.mark.directml]
-TRAINER, PREDICT, TRAIN = re.findall(r"```python\n(.*?)```", (ROOT / "docs/recipes.md").read_text("utf-8"), re.DOTALL)
+PAGE = (ROOT / "docs/recipes.md").read_text("utf-8")
+TRAINER, PREDICT, TRAIN, LIGHTNING = re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)
+NEWEST = ROOT / ".cache/newest-libraries"  # scripts/test.py fills it
 
 # It ends the process, because both libraries catch the exceptions of their requests.
 NO_NETWORK = """
-import os, sys
+import os, sys, torch
 
 def refuse(event, args):
     if event in ("socket.connect", "socket.getaddrinfo", "socket.gethostbyname", "socket.sendto"):
@@ -36,20 +39,31 @@ def check_device(optimizer, args, kwargs):
 """
 
 
-def needs(*modules):
-    return pytest.mark.skipif(not all(map(find_spec, modules)), reason=f"needs {' and '.join(modules)}")
+@pytest.fixture(params=["pinned", "newest"])
+def libraries(request, monkeypatch):
+    """What the recipes' processes import."""
+    if request.param == "newest":
+        if not NEWEST.exists():
+            unavailable("scripts/test.py has not installed the newest libraries")
+        monkeypatch.setenv("PYTHONPATH", str(NEWEST), prepend=os.pathsep)
+    elif not all(map(find_spec, ("transformers", "accelerate", "ultralytics"))):
+        unavailable("needs transformers, accelerate and ultralytics")
 
 
-def run(folder, *blocks, on_cpu=False):
+def run(folder, *blocks, on_cpu=False, exit_code=0):
     """On the CPU it is the libraries alone, without patch()."""
     code = "\n".join([NO_NETWORK, *blocks])
     if on_cpu:
-        code = code.replace("torch_directml.device()", '"cpu"').replace("torch_dml_ops.patch()", "")
+        code = code.replace("torch_directml.device()", 'torch.device("cpu")').replace("torch_dml_ops.patch()", "")
     offline = {"HF_HUB_OFFLINE": "1", "YOLO_OFFLINE": "true", "YOLO_CONFIG_DIR": str(folder / "settings")}
     done = run_python(code=code, cwd=folder, env=os.environ | offline | {"PYTHONUTF8": "1"}, encoding="utf-8")
-    assert done.returncode == 0, done.stderr[-4000:]
+    assert done.returncode == exit_code, done.stderr[-4000:]
     assert not re.findall(".*through the CPU.*", done.stderr)
-    return done.stdout
+    return done.stdout + done.stderr
+
+
+def files_of(folder):
+    return {path: (path.stat().st_mtime_ns, path.read_bytes()) for path in folder.rglob("*") if path.is_file()}
 
 
 def pictures(count, side):
@@ -63,8 +77,7 @@ def pictures(count, side):
         yield image, number % 2, box
 
 
-@needs("transformers", "accelerate")
-def test_trainer(directml, tmp_path):
+def test_trainer(directml, libraries, tmp_path):
     import transformers
     from safetensors.torch import load_file
     from torchvision.transforms.functional import to_tensor
@@ -80,7 +93,8 @@ def test_trainer(directml, tmp_path):
     transformers.DetrForObjectDetection(config).save_pretrained(cpu / "detector")
     examples = [
         {"pixel_values": to_tensor(image), "labels": {"class_labels": torch.tensor([n]), "boxes": torch.tensor([box])}}
-        for image, n, box in pictures(16, 32)
+        for side in (32, 40, 50, 70)
+        for image, n, box in pictures(4, side)
     ]
     torch.save(examples, cpu / "examples.pt")
     shutil.copytree(cpu, gpu)
@@ -101,6 +115,19 @@ def test_trainer(directml, tmp_path):
     assert printed.count("{'loss'") == 2
     assert losses(gpu) == pytest.approx(losses(cpu), rel=1e-3)
     torch.testing.assert_close(load_file(gpu / "trained/model.safetensors"), unbroken)
+
+    finished = files_of(gpu)
+    assert "This run has finished" in run(gpu, TRAINER, exit_code=1)
+    assert files_of(gpu) == finished
+
+    for whole in "run", "trained":
+        shutil.rmtree(gpu / whole)
+    mixed = TRAINER.replace("MIXED_PRECISION = False", "MIXED_PRECISION = True")
+    resumed = 'import shutil; shutil.rmtree("run/checkpoint-4"); shutil.rmtree("trained")'
+    scaled = 'assert trainer.accelerator.scaler.state_dict()["_growth_tracker"] == 4'
+    run(gpu, ON_THE_GPU, mixed, resumed, mixed, scaled)
+    assert losses(gpu) == pytest.approx(losses(cpu), rel=2e-2)
+    assert losses(gpu) != pytest.approx(losses(cpu), rel=1e-5)
 
 
 # With untrained batch norms the features would fade to nothing, and every score would be the same.
@@ -132,15 +159,15 @@ except SystemExit:
 """
 
 
-@needs("ultralytics")
-def test_ultralytics(directml, tmp_path):
+def test_ultralytics(directml, libraries, tmp_path):
     import matplotlib
 
     cpu, gpu = tmp_path / "cpu", tmp_path / "gpu"
-    for name in "images", "labels", "settings":
+    for name in "images", "labels", "settings/Ultralytics":
         (cpu / name).mkdir(parents=True)
     # Or it would download a font.
-    shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), cpu / "settings/Arial.ttf")
+    for folder in "settings", "settings/Ultralytics":
+        shutil.copy(Path(matplotlib.get_data_path(), "fonts/ttf/DejaVuSans.ttf"), cpu / folder / "Arial.ttf")
     for number, (image, label, box) in enumerate(pictures(8, 128)):
         image.save(cpu / f"images/{number}.png")
         (cpu / f"labels/{number}.txt").write_text(" ".join(map(str, [label, *box])))
@@ -164,3 +191,45 @@ def test_ultralytics(directml, tmp_path):
     torch.testing.assert_close(boxes, right_boxes, rtol=1e-3, atol=1e-3)
     assert len(losses) == 2
     torch.testing.assert_close(losses, right_losses, rtol=1e-3, atol=0)
+
+    finished = files_of(gpu / "runs")
+    assert "This run has finished" in run(gpu, TRAIN, exit_code=1)
+    assert files_of(gpu / "runs") == finished
+
+
+PROJECT = """
+import sys, lightning, torch, torch_dml_ops
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.features = torch.nn.Sequential(torch.nn.Conv2d(3, 4, 3), torch.nn.BatchNorm2d(4), torch.nn.SiLU())
+
+    def training_step(self, images):
+        loss = torch_dml_ops.roi_pool(self.features(images), [torch.tensor([[1.0, 1, 9, 9]])] * 2, 2).square().mean()
+        self.log("loss", loss)
+        print("\\nThe loss is", loss.item())
+        return loss
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.05, momentum=0.9)
+
+torch.manual_seed(0)
+module, loader = Module(), torch.utils.data.DataLoader(torch.rand(4, 3, 16, 16), 2)
+"""
+
+
+@pytest.mark.parametrize("libraries", ["newest"], indirect=True)
+def test_lightning(directml, libraries, tmp_path):
+    def losses(name, *blocks, **options):
+        (tmp_path / name).mkdir(exist_ok=True)
+        (tmp_path / name / "project.py").write_text(PROJECT)
+        return list(map(float, re.findall(r"The loss is (\S+)", run(tmp_path / name, *blocks, **options))))
+
+    expected = losses("cpu", LIGHTNING, on_cpu=True)
+    assert len(expected) == 4
+    first = losses("gpu", ON_THE_GPU, LIGHTNING.replace("max_epochs=2", "max_epochs=1"))
+    assert first + losses("gpu", ON_THE_GPU, LIGHTNING) == pytest.approx(expected, rel=1e-3)
+    finished = files_of(tmp_path / "gpu/run")
+    assert not losses("gpu", LIGHTNING)
+    assert files_of(tmp_path / "gpu/run") == finished
