@@ -6,7 +6,7 @@ import re
 
 import pytest
 import torch
-from support import OPERATORS, ROOT, Detector, ops
+from support import OPERATORS, ROOT, Detector, Glue, ops
 
 import torch_dml_ops as dml
 from torch_dml_ops import _patch
@@ -75,3 +75,20 @@ def test_stored_files_of_the_third_release_open():
     checkpoint = torch.load(STORED / "0.3.0/from_directml.pt", map_location="cpu", weights_only=True)
     values = {name: tensor.tolist() for name, tensor in checkpoint.items()}
     assert values == {"whole": [[0, 1, 2], [3, 4, 5]], "column": [1, 4], "counts": [2**40, 3]}
+
+
+def test_stored_files_of_the_fourth_release_open():
+    stored = torch.load(STORED / "0.4.0/models.pt", weights_only=False)
+    for model in (Glue(), stored["fx"], torch.jit.load(STORED / "0.4.0/traced.pt")):
+        torch.testing.assert_close(model(*stored["inputs"]), stored["outputs"], rtol=1e-4, atol=1e-4)
+    assert torch.jit.load(STORED / "0.4.0/scripted.pt")(*stored["nms_inputs"]).tolist() == stored["kept"].tolist()
+    assert stored["placement"].restore(torch.tensor([0.0, 4, 24, 20]), 1).tolist() == pytest.approx([0, 0, 30, 20])
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("readmes/*.txt")), ids=lambda path: path.stem)
+def test_the_snippets_of_an_earlier_readme_run(path):
+    try:
+        exec(path.read_text("utf-8"), {})
+    finally:
+        for handle in list(_patch._handles):
+            handle.undo()
