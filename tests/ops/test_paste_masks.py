@@ -79,6 +79,6 @@ def test_bad_input_is_named(change, message):
 @pytest.mark.slow
 @pytest.mark.toolchain
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_it_takes_no_memory_but_its_result(dtype):
+def test_it_needs_no_scratch(dtype):
     setup = f"masks, boxes = torch.rand(50, 1, 28, 28).to(torch.{dtype}), torch.tensor([[0.0, 0, 1e3, 1e3]] * 50)"
     assert scratch_megabytes(setup, "dml.paste_masks(masks, boxes, 1000)").peak < 16

@@ -27,6 +27,7 @@ def operators(base):
 
 # Each operator's tests are in the file that is named as its module is.
 KERNEL_FAMILIES = {each.__module__.split(".")[-1] for each in operators(Operator) if "schema" in vars(each)}
+KERNEL_FAMILIES |= {"preprocess", "pool_pyramid", "paste_masks"}  # they have kernels, but no schema
 KERNEL_TESTS = [
     "-m",
     "pytest",

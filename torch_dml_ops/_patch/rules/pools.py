@@ -69,11 +69,11 @@ def _adaptive_max_pool_backward(grad: Tensor, input: Tensor, indices: Tensor) ->
 
 
 def _has_plain_windows(call: Call) -> bool:
-    """a batch, two numbers for each option, no `divisor_override`, and no counted padding under `ceil_mode`."""
+    """a batch, two numbers for each given option, no `divisor_override`, and no counted padding under `ceil_mode`."""
     plan = _window(call.self, call.kernel_size, call.stride, call.padding, ceil=call.ceil_mode)
     return (
         plan is not None
-        and all(len(each) == 2 for each in (call.kernel_size, call.stride, call.padding))
+        and all(len(each) == 2 for each in (call.kernel_size, call.stride or call.kernel_size, call.padding))
         and call.divisor_override is None
         and not (call.ceil_mode and call.count_include_pad)
         and ("grad_output" not in call.arguments or call.grad_output.shape == plan[1])
