@@ -202,7 +202,7 @@ def test_ctrl_c_in_the_first_patch(our_device):
     done = run_python(
         our_device,
         code="""
-        import contextlib, itertools, sys, torch, torch_dml_ops
+        import contextlib, itertools, sys, torch, torchvision, torch_dml_ops
         from torch_dml_ops import _registry as registry
         count, library = itertools.count(), registry._library
         def interrupted(namespace):
