@@ -4,13 +4,32 @@ import pytest
 import torch
 from support import Glue, glue_inputs
 
+import torch_dml_ops as dml
+
 
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_compile(dynamic):
+    torch.compiler.reset()  # or the other case's program would serve this one
     compiled = torch.compile(Glue(), fullgraph=True, backend="aot_eager", dynamic=dynamic)
     for count in 5, 9:
         args = glue_inputs(count)
         torch.testing.assert_close(compiled(*args), Glue()(*args), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compile_of_lists(dynamic):
+    def detect(photos, boxes):
+        batch, placement = dml.preprocess(photos, 16, [0.4, 0.5, 0.6], (0.2, 0.3, 0.4), fit="top_left")
+        pooled = dml.pool_pyramid([batch, batch[..., ::2, ::2]], [boxes, boxes], (2, 3), [1, 0.5], mode="max")
+        kept = dml.batched_nms(boxes, boxes[:, 0], torch.zeros(len(boxes), dtype=torch.int64), 0.5)
+        return pooled, placement.restore(boxes, 1), kept
+
+    torch.compiler.reset()
+    photos, rois = glue_inputs()
+    args = [photos[0], photos[1, :, 3:, 7:]], rois[:, 1:]
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        compiled = torch.compile(detect, fullgraph=True, backend="aot_eager", dynamic=dynamic)
+        torch.testing.assert_close(compiled(*args), detect(*args), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")

@@ -58,7 +58,8 @@ def paste_masks(masks: Tensor, boxes: Tensor, image_size: int | Sequence[int], p
         return handle_torch_function(paste_masks, (masks, boxes), masks, boxes, image_size, padding)
     check_tensor("paste_masks", "masks", masks, FLOATS)
     check_companion("paste_masks", "boxes", boxes, masks)
-    if masks.dim() != 4 or masks.shape[1] != 1 or 0 in masks.shape[2:] or boxes.shape != (masks.shape[0], 4):
+    are_masks = masks.dim() == 4 and masks.shape[1] == 1 and 0 not in masks.shape[2:]
+    if not are_masks or boxes.dim() != 2 or boxes.shape[0] != masks.shape[0] or boxes.shape[1] != 4:
         shapes = f"{list(masks.shape)} and {list(boxes.shape)}"
         raise ValueError(f"dml::paste_masks: masks must be [K, 1, rows, columns] and boxes [K, 4], not {shapes}")
     if not isinstance(padding, int) or not 0 <= padding <= _MOST_PADDING:

@@ -65,7 +65,9 @@ def _check_maps(maps: list[Tensor], rois: Tensor, scales: tuple[float, ...]) -> 
         raise ValueError(f"dml::pool_pyramid: features has {len(maps)} level(s), and spatial_scales {len(scales)}")
     for level, each in enumerate(maps):
         check_tensors("pool_pyramid", f"features[{level}]", each, rois)
-        if (each.shape[:2], each.dtype, each.device) != (maps[0].shape[:2], maps[0].dtype, maps[0].device):
+        # On Windows, torch 2.4 cannot compile any() or a comparison of tuples over symbolic sizes.
+        differs = each.shape[0] != maps[0].shape[0] or each.shape[1] != maps[0].shape[1]
+        if differs or each.dtype != maps[0].dtype or each.device != maps[0].device:
             raise ValueError(f"dml::pool_pyramid: features[{level}] differs from features[0] in N, C, dtype or device")
         if 0 in each.shape[2:] or not 0 < scales[level] < math.inf:
             raise ValueError(

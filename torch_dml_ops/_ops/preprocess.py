@@ -72,10 +72,10 @@ def _per_channel(name: str, values: Any, image: Tensor) -> Any:
         values = as_tensor(values).flatten()
         values = values.tolist() if values.is_cpu and is_eager([values]) and not needs_gradient([values]) else values
     values = [values] if is_number else values
-    if len(values) not in (1, channels):
+    if len(values) != 1 and len(values) != channels:  # under torch 2.4's compile, `in` misses a symbolic size
         counts = f"{name} has {len(values)} values, but the images have {channels} channel(s)"
         raise ValueError(f"dml::preprocess: {counts}{_hint(image)}")
-    return values if isinstance(values, Tensor) else [float(each) for each in values] * (channels // len(values))
+    return values if isinstance(values, Tensor) else [float(values[i % len(values)]) for i in range(channels)]
 
 
 def sides_of(op: str, name: str, size: Any) -> tuple[int, int]:
