@@ -11,6 +11,7 @@ import torchvision
 from support import ROOT, SAMPLES, programs_of
 
 import torch_dml_ops as dml
+from torch_dml_ops import _cpu
 from torch_dml_ops.__main__ import _results
 from torch_dml_ops._directml.aten import indexed, max_pool, nll, optimizers, rows, scatter_add  # noqa: F401 (probes)
 from torch_dml_ops._directml.runtime import bridge, descriptors, route, shader
@@ -143,6 +144,15 @@ def test_a_failed_probe_leaves_no_plan(directml, new_adapter, monkeypatch):
     with pytest.warns(RuntimeWarning, match="a shader stands in"):
         dml.value_scale_2d(x[:1].to(directml), *args)
     torch.testing.assert_close(dml.value_scale_2d(x.to(directml), *args).cpu(), dml.value_scale_2d(x, *args))
+
+
+def test_a_probe_leaves_no_right_answer_in_the_gpus_memory(directml):
+    x, args = torch.rand(2, 3, 5, 7), ([0.3], [1.0], False)
+    output = torch.empty(x.shape, device=directml)
+    routed = route.Routed(lambda adapter, x, *args: output.copy_(dml.value_scale_2d(x, 0.3, 1.0)), _cpu.value_scale_2d)
+    ((actual, right),) = routed.both_ways(route.adapter_or_reason(directml), x, *args)
+    torch.testing.assert_close(actual, right)
+    assert not output.cpu().isclose(right).any()
 
 
 def test_a_probe_leaves_the_users_state_alone(directml, new_adapter):

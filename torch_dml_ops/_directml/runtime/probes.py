@@ -33,6 +33,13 @@ def noise(shape: Sequence[int], dtype: torch.dtype = torch.float32) -> Tensor:
     return torch.from_numpy(values).to(dtype)
 
 
+def taken(result: Tensor) -> Tensor:
+    """Reads it back and overwrites it. In a recycled buffer, it would pass a later program that writes nothing."""
+    values = result.cpu()
+    result.copy_(torch.full_like(values, 99))
+    return values
+
+
 def passes(program: str, adapter: Any, variant: dict[str, Any]) -> bool:
     """Whether each result is within float32's rounding of the sums, and then one rounding to its dtype."""
     probe, exact = PROBES[program]

@@ -14,7 +14,7 @@ from .adapter import Adapter
 from .bridge import lock
 from .com import DirectMLError
 from .fallback import FORCE_VARIABLE, Unsupported, forced, through_cpu
-from .probes import Pair
+from .probes import Pair, taken
 
 MOST_BYTES = 2**31 - 4  # in a tensor: shaders address it with 32 bits
 MOST_ELEMENTS = 2**31 - 4
@@ -109,7 +109,7 @@ class Routed(Generic[Args, Result]):
             self._cpu_kernel(input, *args),
         )
         pairs = zip(actual, expected, strict=True) if isinstance(actual, tuple) else [(actual, expected)]
-        return [(ours.cpu(), right) for ours, right in pairs if ours is not None]
+        return [(taken(ours), right) for ours, right in pairs if ours is not None]
 
 
 def or_through(
