@@ -12,7 +12,7 @@ from ..runtime import shader
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed
 from ..runtime.fallback import Unsupported
-from ..runtime.probes import HALF_AND_SINGLE, Pair, noise, probes
+from ..runtime.probes import HALF_AND_SINGLE, Pair, noise, probes, taken
 from ..runtime.route import on_adapter
 from . import pointwise
 from .operations import OPERATIONS
@@ -114,7 +114,7 @@ def _(adapter: Adapter, operation: str) -> Iterator[Pair]:
         plan(out, *(*uploaded, None, None)[:3], numbers=[0] * count + list(options) if values is floats else ())
         # The halves of an integer, since a float64 would round it.
         yield (
-            (out.cpu().view(torch.int32), expected.view(torch.int32))
+            (taken(out).view(torch.int32), expected.view(torch.int32))
             if expected.itemsize == 8
-            else (out.cpu(), expected)
+            else (taken(out), expected)
         )

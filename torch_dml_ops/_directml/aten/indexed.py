@@ -9,7 +9,7 @@ from torch import Tensor
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed
 from ..runtime.memory import ALIGNMENT
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import on_adapter
 from .strided import Walk, constants, walk
 
@@ -84,8 +84,8 @@ def _(adapter: Adapter) -> Iterator[Pair]:
     table, rows = values.to(adapter.device), index.to(adapter.device)
     places = Places(table, (70, 5), (0, 1), rows, 5, 9)
     yield torch.tensor([is_within(rows, -9, 9), is_within(rows, 0, 9)]), torch.tensor([True, False])
-    yield gather(table.new_empty(70, 5), places).cpu(), values[index[:, 0]]
+    yield taken(gather(table.new_empty(70, 5), places)), values[index[:, 0]]
     scatter((source := noise((70, 5), torch.float16)).to(adapter.device), places, True)
     for row, new in zip(index[:, 0], source, strict=True):
         values[row] = new
-    yield table.cpu(), values
+    yield taken(table), values

@@ -10,7 +10,7 @@ from torch import Tensor
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed
 from ..runtime.fallback import Unsupported
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import MOST_READS, on_adapter, output_like
 from .strided import TYPES
 
@@ -61,9 +61,9 @@ def _(adapter: Adapter, type: Any, task: str) -> Iterator[Pair]:
     output, indices = torch.ops.aten.max_pool2d_with_indices(x, *options)
     if task == "backward":
         found = max_pool_backward(output.to(dtype).to(adapter.device), indices.to(adapter.device), x.shape, window)
-        yield found.cpu(), torch.ops.aten.max_pool2d_with_indices_backward(output, x, *options, indices).to(dtype)
+        yield taken(found), torch.ops.aten.max_pool2d_with_indices_backward(output, x, *options, indices).to(dtype)
         return
     found, places = max_pool(x.to(dtype).to(adapter.device), output.shape, window, task == "indices")
-    yield found.cpu(), output.to(dtype)
+    yield taken(found), output.to(dtype)
     if task == "indices":
-        yield places.cpu(), indices
+        yield taken(places), indices

@@ -10,7 +10,7 @@ from ..operators.sums import clearing
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed, Scratch
 from ..runtime.fallback import Unsupported
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import on_adapter, output_like
 from .lines import Lines, type_of
 
@@ -68,6 +68,6 @@ def _(adapter: Adapter, task: str) -> Iterator[Pair]:
     args: Any = *(each.to(adapter.device) for each in (targets, weights, total)), reduction, 1
     if task == "backward":
         expected = torch.ops.aten.nll_loss2d_backward(loss, x, targets, weights, reduction, 1, total)
-        yield nll_loss_backward(loss.to(adapter.device), (2, 4, 9), *args).cpu(), expected[..., 0]
+        yield taken(nll_loss_backward(loss.to(adapter.device), (2, 4, 9), *args)), expected[..., 0]
     else:
-        yield nll_loss(x[..., 0].to(adapter.device), *args).cpu(), loss
+        yield taken(nll_loss(x[..., 0].to(adapter.device), *args)), loss

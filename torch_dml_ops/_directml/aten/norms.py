@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed, Scratch
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import check_size, on_adapter
 from .elementwise import compute
 from .lines import Lines, type_of
@@ -120,7 +120,7 @@ def _(adapter: Adapter, task: str) -> Iterator[Pair]:
     grads = torch.ops.aten.native_group_norm_backward(grad, x, *statistics, weight, 2, 90, 5, 45, [True] * 3)
     x, grad, weight, bias, *statistics = (t.clone().to(adapter.device) for t in (x, grad, weight, bias, *statistics))
     if task == "forward":
-        yield standardise(x, planes, [0.1], False, weight, bias, *statistics, None, None).cpu(), output
+        yield taken(standardise(x, planes, [0.1], False, weight, bias, *statistics, None, None)), output
     else:
         found = standardise_backward(grad, x, planes, 0.1, False, task == "parameters", weight, *statistics)
-        yield from ((ours.cpu(), right) for ours, right in zip(found, grads, strict=True) if ours is not None)
+        yield from ((taken(ours), right) for ours, right in zip(found, grads, strict=True) if ours is not None)

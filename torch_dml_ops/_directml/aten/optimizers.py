@@ -10,7 +10,7 @@ from torch import Tensor
 from ..runtime.adapter import LANES, Adapter
 from ..runtime.bridge import Packed
 from ..runtime.device import BUFFERS
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import check_size, on_adapter
 from .strided import walk
 
@@ -88,7 +88,7 @@ def _(adapter: Adapter, task: str, type: torch.dtype) -> Iterator[Pair]:
     step = host.new_tensor(2).to(adapter.device)
     if task == "count":
         count_up(step, [], 3)
-        yield step.cpu(), host.new_tensor(5)
+        yield taken(step), host.new_tensor(5)
         return
     average = average.lerp(grad, 0.5)
     if task == "sgd":
@@ -96,4 +96,4 @@ def _(adapter: Adapter, task: str, type: torch.dtype) -> Iterator[Pair]:
     else:
         update(tensors[0], [*tensors[1:], None, step, None, None], adam_numbers(0.25, 0, 1, 0.5, 0.5), Options())
         average = average / 0.75 / ((square.lerp(grad * grad, 0.5) / 0.75).sqrt() + 1)
-    yield tensors[1].cpu(), (value - 0.25 * average).to(type)
+    yield taken(tensors[1]), (value - 0.25 * average).to(type)

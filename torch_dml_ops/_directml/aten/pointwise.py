@@ -11,7 +11,7 @@ from torch import Tensor
 from ..runtime import shader
 from ..runtime.adapter import LANES, Adapter
 from ..runtime.bridge import Packed
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from .operations import OPERATIONS
 from .strided import Walk, check_reach, merged_axes
 
@@ -97,7 +97,7 @@ def _(
     plan = adapter.plan(steps, variant, False, Walk(output, 0, (140,), (1,)), *walks)
     uploaded = [each.to(adapter.device) for each in tensors]
     plan(result, *(*uploaded, None, None)[:3], numbers=numbers_of(operation, [*given, *options]))
-    yield result.cpu(), on_cpu(*(x.float() if x.is_floating_point() else x for x in given), *options).to(output)
+    yield taken(result), on_cpu(*(x.float() if x.is_floating_point() else x for x in given), *options).to(output)
 
 
 def packed_bits(flags: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Operand, Packed, Scratch
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import check_size, on_adapter, output_like
 from .lines import Lines, type_of
 from .strided import TYPES
@@ -82,7 +82,7 @@ def _(adapter: Adapter, operation: str, type: Any) -> Iterator[Pair]:
     x = noise((2, 2300, 19), type if type != "any" else torch.float16)
     x = x if operation in ("max", "min") else (x * 2**10).long() | 1
     expected = getattr(x, operation.removesuffix("uct"))(1)
-    found = [each.cpu() for each in reduce(x.to(adapter.device), Lines(*x.shape), operation, (2, 19))]
+    found = [taken(each) for each in reduce(x.to(adapter.device), Lines(*x.shape), operation, (2, 19))]
     yield from zip(found, expected, strict=True) if x.is_floating_point() else [(found[0], expected)]
 
 
@@ -94,4 +94,4 @@ def _(adapter: Adapter, term: str, type: torch.dtype) -> Iterator[Pair]:
     adapter.run(totalling(adapter, lines, term, type, output=pairs, **uploaded))
     x = x.float()
     sums = {"squares": x * x, "pairs": x[:, ::2], "moments": (x - x.mean(1, True)) ** 2, "slopes": x * other}
-    yield pairs.cpu()[:, int(term in ("moments", "slopes"))], sums.get(term, x).sum(1)
+    yield taken(pairs)[:, int(term in ("moments", "slopes"))], sums.get(term, x).sum(1)

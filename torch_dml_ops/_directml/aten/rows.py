@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed, Scratch
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import check_size, on_adapter, output_like
 from .lines import Lines, type_of
 from .norms import Planes, parameters_step
@@ -91,4 +91,4 @@ def _(adapter: Adapter, task: str, type: torch.dtype) -> Iterator[Pair]:
         found = [softmax(up(x, type), Lines(19, 70), task, up(grad, type), up(x, type))]
         backward = "backward" in task
         expected = [getattr(aten, f"_{task}_data")(grad, x, 1, x.dtype) if backward else getattr(grad, task)(1)]
-    yield from ((ours.cpu(), right.to(ours.dtype)) for ours, right in zip(found, expected, strict=True))
+    yield from ((taken(ours), right.to(ours.dtype)) for ours, right in zip(found, expected, strict=True))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..runtime.adapter import Adapter
 from ..runtime.fallback import Broken, Unsupported, through_cpu, warn_once
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import dense, on_adapter, output_like
 
 
@@ -57,5 +57,5 @@ def in_one_trip(name: str, why: str, device: torch.device, kernel: Callable[...,
 @probes("pack", exact=True)
 def _(adapter: Adapter) -> Iterator[Pair]:
     tensors = noise([71], torch.uint8), noise((3, 50))
-    words = _packed(*(each.to(adapter.device) for each in tensors)).cpu()
+    words = taken(_packed(*(each.to(adapter.device) for each in tensors)))
     yield from zip(_unpacked(words, tensors), tensors, strict=True)

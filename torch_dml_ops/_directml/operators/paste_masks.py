@@ -5,7 +5,7 @@ from torch import Tensor
 
 from ... import _cpu
 from ..runtime.adapter import Adapter
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import on_adapter, output_like
 
 _COPIES = 8  # as in paste_masks.hlsl
@@ -26,4 +26,4 @@ def paste_masks(adapter: Adapter, masks: Tensor, boxes: Tensor, size: tuple[int,
 @probes("paste_masks")
 def _(adapter: Adapter, output: torch.dtype) -> Iterator[Pair]:
     masks, boxes = noise((2, 1, 4, 5), output), noise([0]).new_tensor([[2, 3, 14.5, 9], [-7, 6, 8, 30]])
-    yield paste_masks(masks.to(adapter.device), boxes, (19, 21), 1).cpu(), _cpu.paste_masks(masks, boxes, (19, 21), 1)
+    yield taken(paste_masks(masks.to(adapter.device), boxes, (19, 21), 1)), _cpu.paste_masks(masks, boxes, (19, 21), 1)

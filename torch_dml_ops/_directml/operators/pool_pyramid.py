@@ -8,7 +8,7 @@ from torch import Tensor
 from ..._planning.pyramid import Pyramid, least_area
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed
-from ..runtime.probes import Pair, probes
+from ..runtime.probes import Pair, probes, taken
 from ..runtime.route import on_adapter, output_like
 from .roi_align import align_steps
 from .roi_pool import pool_steps, probed_boxes
@@ -52,6 +52,6 @@ def pool_pyramid(
 @probes("level_boxes", exact=True)
 def _(adapter: Adapter) -> Iterator[Pair]:
     rois, pyramid = probed_boxes(), Pyramid((1, 0.5, 0.25), (1, 1), False, 0, False, 16, 1, 0, 2)
-    found = level_boxes(rois.to(adapter.device), pyramid, 1).cpu()
+    found = taken(level_boxes(rois.to(adapter.device), pyramid, 1))
     rois[pyramid.levels(rois) != 1, 0] = -1
     yield found, rois

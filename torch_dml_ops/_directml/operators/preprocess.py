@@ -11,7 +11,7 @@ from ..._planning.letterbox import Place, Recipe, axes_for
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed
 from ..runtime.fallback import Unsupported
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import check_size, on_adapter, output_like, packed_strides
 from .resample_passes import COPIES, cheapest, filters_of, steps_of
 
@@ -85,4 +85,4 @@ def preprocess(groups: list[Tensor], places: list[Place], recipe: Recipe, device
 def _(adapter: Adapter, input: torch.dtype, output: torch.dtype, axes: str) -> Iterator[Pair]:
     mode, images = "linear" if axes == "both" else "cubic-antialias", [noise((3, 40, 50), input)]
     args = [Place(3, 2, 11, 13)], Recipe((20, 17), mode, True, output, [0.1, 0.2, 0.3], [1, 2, 3], [4, 5, 6])
-    yield preprocess(images, *args, adapter.device).cpu(), _cpu.preprocess(images, *args, torch.device("cpu"))
+    yield taken(preprocess(images, *args, adapter.device)), _cpu.preprocess(images, *args, torch.device("cpu"))

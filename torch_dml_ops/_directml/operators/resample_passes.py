@@ -15,7 +15,7 @@ from ..._planning.sampling import Axis, Rule
 from ..._planning.tables import Table, running_total, weights_in_blocks
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Operand, Packed, Scratch
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import check_size, packed_strides
 
 MOST_TAPS = 1024  # for one output, which bounds a GPU thread's work
@@ -188,4 +188,4 @@ def _(adapter: Adapter, input: torch.dtype, output: torch.dtype, axes: str) -> I
     }
     dims = {dim: (x.shape[dim], x.stride(dim)) for dim in range(-3, 0)}
     adapter.run(_step(adapter, dims, filters, (x.to(adapter.device), result), input, output))
-    yield result.cpu(), (expected.round().clamp(0, 255) if output is torch.uint8 else expected).to(output)
+    yield taken(result), (expected.round().clamp(0, 255) if output is torch.uint8 else expected).to(output)

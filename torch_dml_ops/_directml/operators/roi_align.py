@@ -10,7 +10,7 @@ from ... import _cpu
 from ..runtime.adapter import LANES, Adapter
 from ..runtime.bridge import Packed, Scratch
 from ..runtime.fallback import Unsupported
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import MOST_READS, or_through, output_like
 from .roi_pool import PROBED_SHAPE, geometry, probed_boxes, threads_per_box
 from .sums import cleared, narrowed
@@ -106,7 +106,7 @@ def _(adapter: Adapter, dense: bool) -> Iterator[Pair]:
     fields = geometry(PROBED_SHAPE, (1, 1, 1, 1)) | {"spatial_scale": 0.5, "ratio": 2, "aligned": 0, "zero": 0}
     fields |= {"first_box": 0, "plan_words": words, "DENSE": dense}
     adapter.run(adapter.shader("roi_align_plan", LANES, input=rois, output=plan, **fields))
-    planned, pitch = plan.cpu(), 1 if dense else 2
+    planned, pitch = taken(plan), 1 if dense else 2
     yield planned.view(torch.int32)[[0, _FIRST_BIN + 1, _FIRST_BIN + 2]], known([1, 4 * pitch, 1])
     yield planned[_FIRST_BIN + 2 * _BIN_WORDS + pitch - 1 :: pitch][:8], known([3, 1, 1, 3] * 2) / 8
 
@@ -121,4 +121,4 @@ def _(adapter: Adapter, output: torch.dtype, dense: bool, copies: int) -> Iterat
 def _(adapter: Adapter, input: torch.dtype, copies: int) -> Iterator[Pair]:
     channels = copies * 2 - 1
     grad, args = noise((4, channels, 2, 7), input), (probed_boxes(), 0.5, (2, channels, 9, 60), 2, False)
-    yield _sums(adapter, grad.to(adapter.device), *args).cpu(), _cpu.roi_align_backward(grad.float(), *args)
+    yield taken(_sums(adapter, grad.to(adapter.device), *args)), _cpu.roi_align_backward(grad.float(), *args)

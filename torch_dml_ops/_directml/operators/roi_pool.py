@@ -12,7 +12,7 @@ from ..runtime import descriptors
 from ..runtime.adapter import Adapter
 from ..runtime.bridge import Packed, Scratch
 from ..runtime.fallback import Unsupported
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import MOST_READS, or_through, output_like
 from .sums import cleared, clearing, narrowed
 
@@ -166,11 +166,12 @@ def _(adapter: Adapter, described: bool) -> Iterator[Pair]:
     rois, plan, rounded, redone = (each.to(adapter.device) for each in tensors)
     fields = geometry(PROBED_SHAPE, (2, 3, 2, 7)) | {"spatial_scale": 0.5, "described_boxes": 2, "DESCRIBED": described}
     adapter.run(adapter.shader("roi_pool_plan", 2, input=rois, output=plan, rounded=rounded, redone=redone, **fields))
-    yield plan.cpu().view(torch.int32)[:, [0, 1, 3]], known([[1, 0, 0], [0, 1, 3]])
-    yield plan.cpu()[:, [2, 4]], known([[57, 6], [11, 5]]) / known([7, 2])
+    planned = taken(plan)
+    yield planned.view(torch.int32)[:, [0, 1, 3]], known([[1, 0, 0], [0, 1, 3]])
+    yield planned[:, [2, 4]], known([[57, 6], [11, 5]]) / known([7, 2])
     if described:
-        yield rounded.cpu(), known([[0] * 5, [0, 1, 3, 11, 7]])
-        yield redone.cpu().view(torch.int32), known([1, 0, 0])
+        yield taken(rounded), known([[0] * 5, [0, 1, 3, 11, 7]])
+        yield taken(redone).view(torch.int32), known([1, 0, 0])
 
 
 @probes("roi_pool", exact=True)
@@ -189,7 +190,7 @@ def _(adapter: Adapter, output: torch.dtype, task: str) -> Iterator[Pair]:
             "roi_pool", threads, OUTPUT=output, TASK=task, input=x.to(adapter.device), output=result, **fields
         ),
     )
-    yield result.cpu(), _cpu.roi_pool(x, rois, 0.5, 2, 7, False)[0]
+    yield taken(result), _cpu.roi_pool(x, rois, 0.5, 2, 7, False)[0]
 
 
 @probes("ROI_POOLING", exact=True)
@@ -205,7 +206,7 @@ def _probed_indices() -> Tensor:
 def _(adapter: Adapter, input: torch.dtype, ordered: bool) -> Iterator[Pair]:
     grad, rois, indices = noise((4, 3, 2, 7), input), probed_boxes(), _probed_indices()
     sums = _sums(adapter, grad.to(adapter.device), rois, indices.to(adapter.device), PROBED_SHAPE, ordered)
-    yield sums.cpu(), _cpu.roi_pool_backward(grad.float(), rois, indices, PROBED_SHAPE)
+    yield taken(sums), _cpu.roi_pool_backward(grad.float(), rois, indices, PROBED_SHAPE)
 
 
 @probes("roi_pool_gather", exact=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..runtime.adapter import LANES, Adapter
 from ..runtime.bridge import Operand, Packed
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import output_like
 from .value_scale_2d import Planes, by_shader
 
@@ -34,4 +34,4 @@ def narrowed(adapter: Adapter, sums: Tensor, dtype: torch.dtype) -> Tensor:
 @probes("clear", exact=True)
 def _(adapter: Adapter) -> Iterator[Pair]:
     values = noise([99])
-    yield cleared(adapter, values.to(adapter.device)).cpu(), torch.zeros_like(values)
+    yield taken(cleared(adapter, values.to(adapter.device))), torch.zeros_like(values)

@@ -14,7 +14,7 @@ from ..._portable.value_scale_2d import beside
 from ..runtime import descriptors, memory
 from ..runtime.adapter import LANES, Adapter
 from ..runtime.bridge import Packed
-from ..runtime.probes import Pair, noise, probes
+from ..runtime.probes import Pair, noise, probes, taken
 from ..runtime.route import or_through, output_like
 
 Values = Tensor | list[float]
@@ -147,4 +147,4 @@ def _(adapter: Adapter, input: torch.dtype, output: torch.dtype, walk: str, inve
     x, scale, bias = noise(shape, input), noise([5]) / 8 + 0.25, noise([1])
     result, planes = torch.empty(shape, dtype=output, device=adapter.device), Planes(5, shape[2] * shape[3])
     by_shader(adapter, x.to(adapter.device), scale, bias, inverse, result, planes)
-    yield result.cpu(), _cpu.value_scale_2d(x.float(), scale, bias, inverse).to(output)
+    yield taken(result), _cpu.value_scale_2d(x.float(), scale, bias, inverse).to(output)
